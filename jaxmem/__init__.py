@@ -1,0 +1,48 @@
+"""Memory in a language model's weights, as one compiled JAX rollout.
+
+The names here are the public interface. Each is imported when it is first used, which keeps
+`import jaxmem` and `jaxmem --help` free of JAX's start-up time.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxmem.data.episodes import Turn as Turn
+    from jaxmem.demo import run_demo as run_demo
+    from jaxmem.errors import InputError as InputError
+    from jaxmem.evaluation.runner import evaluate as evaluate
+    from jaxmem.evaluation.scoring import score as score
+    from jaxmem.models.checkpoint import load_model as load_model
+    from jaxmem.models.forward import logits as logits
+    from jaxmem.rollout.agents import Settings as Settings
+    from jaxmem.rollout.agents import make_agent as make_agent
+    from jaxmem.rollout.text_io import TextAgent as TextAgent
+    from jaxmem.settings import override as override
+    from jaxmem.text.tokenizer import load_tokenizer as load_tokenizer
+
+_HOMES = {
+    "InputError": "errors",
+    "Settings": "rollout.agents",
+    "TextAgent": "rollout.text_io",
+    "Turn": "data.episodes",
+    "evaluate": "evaluation.runner",
+    "load_model": "models.checkpoint",
+    "load_tokenizer": "text.tokenizer",
+    "logits": "models.forward",
+    "make_agent": "rollout.agents",
+    "override": "settings",
+    "run_demo": "demo",
+    "score": "evaluation.scoring",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxmem' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxmem.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

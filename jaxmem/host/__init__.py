@@ -1,0 +1,1 @@
+"""Work that stays on the host: files, downloads, retrieval and progress."""

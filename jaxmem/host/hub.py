@@ -1,0 +1,30 @@
+"""Finding a checkpoint: a local folder, or a Hugging Face id to download."""
+
+from pathlib import Path
+
+from jaxmem.errors import InputError, require
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_TEXT_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def checkpoint_folder(model: str | Path, *, weights: bool) -> Path:
+    """The folder with the model's configuration and tokenizer and, if asked for, its weights."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    require(not path.exists(), f"{path} is a file. Name the folder that holds config.json.")
+
+    from huggingface_hub import snapshot_download
+
+    patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
+    try:
+        return Path(snapshot_download(str(model), allow_patterns=patterns))
+    except Exception as error:  # the hub's client and its HTTP library share no base class
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"{str(model)!r} is neither a folder nor a Hugging Face model that could be "
+            f"downloaded: {reason}"
+        ) from error

@@ -1,0 +1,43 @@
+"""Progress on stderr: a live bar on a terminal, plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+Report = Callable[[str, int, int], None]
+"""Told the stage that is running, and how many of its parts are done, of how many."""
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """Shows nothing."""
+
+
+def within(name: str, report: Report) -> Report:
+    return lambda stage, done, total: report(f"{name}: {stage}", done, total)
+
+
+@contextmanager
+def show_progress() -> Iterator[Report]:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        start = time.monotonic()
+
+        def line(stage: str, done: int, total: int) -> None:
+            count = f" {done}/{total}" if total > 1 else ""
+            print(f"[{time.monotonic() - start:5.0f} s] {stage}{count}", file=sys.stderr)
+
+        yield line
+        return
+
+    label = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), label, BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True) as progress:
+        task = progress.add_task("starting")
+        # A finished task would stop the clock, so the bar always stays just short of full.
+        yield lambda stage, done, total: progress.update(
+            task, description=stage, completed=done, total=total + 1e-3
+        )

@@ -1,0 +1,36 @@
+"""BM25 over stemmed words."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+import bm25s
+import numpy as np
+from bm25s.stopwords import STOPWORDS_EN_PLUS
+from nltk.stem import PorterStemmer
+
+stem = lru_cache(maxsize=100_000)(PorterStemmer().stem)
+_STOPWORDS = frozenset(STOPWORDS_EN_PLUS)
+
+
+def _terms(text: str) -> list[str]:
+    return [stem(word) for word in re.findall(r"\w+", text.lower()) if word not in _STOPWORDS]
+
+
+class Index:
+    def __init__(self, documents: Sequence[str]) -> None:
+        self._documents = documents
+        self._bm25 = None
+        terms = [_terms(document) for document in documents]
+        if any(terms):
+            self._bm25 = bm25s.BM25()
+            self._bm25.index(terms, show_progress=False)
+
+    def search(self, query: str, hits: int) -> list[str]:
+        """The best documents that share a word with the query, best first; ties go to the later."""
+        terms = _terms(query)
+        if self._bm25 is None or not terms:
+            return []
+        scores = self._bm25.get_scores(terms)
+        best = np.argsort(scores, kind="stable")[::-1][:hits]
+        return [self._documents[index] for index in best if scores[index] > 0]

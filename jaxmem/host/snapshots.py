@@ -1,0 +1,43 @@
+"""Scratch copies of a pytree of arrays, from which interrupted work resumes."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from jaxmem.errors import InputError
+from jaxmem.host.files import write_bytes
+
+Tree = TypeVar("Tree")
+
+
+def _named(tree: object) -> dict[str, jax.Array]:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def _is_key(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def save_snapshot(path: Path, tree: object) -> None:
+    arrays = {
+        name: np.array(jax.random.key_data(x) if _is_key(x) else x, order="C")
+        for name, x in _named(tree).items()
+    }
+    write_bytes(path, safetensors.numpy.save(arrays))
+
+
+def load_snapshot(path: Path, like: Tree) -> Tree:
+    """`like` gives the structure and the types; the file gives the shapes and the values."""
+    try:
+        arrays = safetensors.numpy.load_file(path)
+        leaves = [
+            jax.random.wrap_key_data(arrays[name]) if _is_key(x) else jnp.asarray(arrays[name])
+            for name, x in _named(like).items()
+        ]
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(f"{path} is damaged. Delete it to do that part again.") from error
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)

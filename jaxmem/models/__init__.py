@@ -1,0 +1,1 @@
+"""The decoder, its fast weights, and Hugging Face checkpoints."""

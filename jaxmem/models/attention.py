@@ -1,0 +1,109 @@
+"""Rotary positions, and grouped-query attention over a shared prefix and each row's own tokens."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import einsum, rearrange
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmem.batching import in_batches
+from jaxmem.models.config import DecoderConfig
+
+QUERY_BLOCK = 256
+"""Queries are scored this many at a time, so memory is linear in the length of the context."""
+
+
+class KV(NamedTuple):
+    keys: Float[Array, "*layers rows kv_heads slots head_width"]
+    values: Float[Array, "*layers rows kv_heads slots head_width"]
+
+
+class Layout(NamedTuple):
+    """Where the tokens of one pass sit, and what they may attend to. Every layer shares it."""
+
+    cos: Float[Array, "rows 1 time half_head"]
+    sin: Float[Array, "rows 1 time half_head"]
+    start: Int[Array, ""] | int
+    """The cache slot of the pass's first token."""
+    mask: Bool[Array, "rows slots"]
+    prefix_mask: Bool[Array, "1 prefix"] | None
+    segments: Int[Array, "rows slots"] | None
+    """Where a row packs several sequences, the one that each token belongs to."""
+
+
+def at_least_float32(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def rotary_frequencies(config: DecoderConfig) -> np.ndarray:
+    """Radians per position, for each pair of a head's dimensions."""
+    exponents = np.arange(0, config.head_width, 2) / config.head_width
+    frequencies = 1 / (config.rope_theta**exponents).astype(np.float32)
+    if (scaling := config.rope_scaling) is None:
+        return frequencies
+    # Pairs that turn often within the original context keep their speed, and the slow ones are
+    # slowed by `factor`, with a linear blend between.
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
+    kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+    return (frequencies * (kept + (1 - kept) / scaling.factor)).astype(np.float32)
+
+
+def rotate(x: Float[Array, "rows heads time head_width"], layout: Layout) -> Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = [first * layout.cos - second * layout.sin, second * layout.cos + first * layout.sin]
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+def attend(
+    queries: Float[Array, "rows heads time head_width"], own: KV, prefix: KV | None, layout: Layout
+) -> Float[Array, "rows heads time head_width"]:
+    """Causal attention. All rows read the one copy of `prefix`, which comes before their own."""
+    time = queries.shape[2]
+    grouped = rearrange(queries, "r (h g) t d -> t r h g d", h=own.keys.shape[1])
+    slots = layout.start + jnp.arange(time)
+    if time <= QUERY_BLOCK:
+        mixed = _attend_block(grouped, slots, own, prefix, layout)
+    else:
+        # Without the checkpoint a backward pass would keep every block's scores.
+        block = jax.checkpoint(lambda x: _attend_block(x[0], x[1], own, prefix, layout))
+        blocks = jax.lax.map(block, in_batches((grouped, slots), QUERY_BLOCK))
+        mixed = rearrange(blocks, "blocks t ... -> (blocks t) ...")[:time]
+    return rearrange(mixed, "t r h g d -> r (h g) t d")
+
+
+def _attend_block(
+    queries: Array, slots: Int[Array, "time"], own: KV, prefix: KV | None, layout: Layout
+) -> Array:
+    """Axes: t queries, r rows, h key-value heads, g queries per such head, s keys, d width."""
+    scale = queries.shape[-1] ** -0.5
+
+    def masked(scores: Array, visible: Array) -> Array:
+        # A finite floor, not -inf: a row of padding sees nothing, and must not become NaN.
+        return jnp.where(visible, at_least_float32(scores) * scale, -1e30)
+
+    visible = layout.mask[:, None] & (jnp.arange(layout.mask.shape[1]) <= slots[:, None])
+    if layout.segments is not None:
+        visible &= layout.segments[:, slots, None] == layout.segments[:, None]
+    scores = einsum(queries, own.keys, "t r h g d, r h s d -> r h t g s")
+    scores = masked(scores, rearrange(visible, "r t s -> r 1 t 1 s"))
+    if prefix is None or layout.prefix_mask is None:
+        weights = jax.nn.softmax(scores).astype(queries.dtype)
+        return einsum(weights, own.values, "r h t g s, r h s d -> t r h g d")
+
+    shared = einsum(queries, prefix.keys[0], "t r h g d, h s d -> h r t g s")
+    shared = masked(shared, layout.prefix_mask[0])
+
+    # One softmax over both sets of keys, without copying the scores into one array.
+    def swap(x: Array) -> Array:
+        return x.swapaxes(0, 1)
+
+    top = jnp.maximum(scores.max(-1, keepdims=True), swap(shared.max(-1, keepdims=True)))
+    top = jax.lax.stop_gradient(top)
+    weights, shared = jnp.exp(scores - top), jnp.exp(shared - swap(top))
+    total = weights.sum(-1) + swap(shared.sum(-1))
+    weights, shared = weights.astype(queries.dtype), shared.astype(queries.dtype)
+    mixed = einsum(weights, own.values, "r h t g s, r h s d -> t r h g d")
+    mixed += einsum(shared, prefix.values[0], "h r t g s, h s d -> t r h g d")
+    return (mixed / rearrange(total, "r h t g -> t r h g 1")).astype(queries.dtype)

@@ -1,0 +1,94 @@
+"""Loading Hugging Face safetensors checkpoints."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+from safetensors import SafetensorError, safe_open
+
+from jaxmem.errors import InputError, require, unknown
+from jaxmem.host.files import read_json_object
+from jaxmem.host.hub import checkpoint_folder
+from jaxmem.models.config import DecoderConfig, decoder_config
+from jaxmem.models.decoder import Decoder
+
+_DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
+_STORED_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+def load_model(
+    model: str | Path, dtype: DTypeLike = "auto", *, scan_layers: bool | None = None
+) -> Decoder:
+    """Loads a `llama`, `qwen2` or `qwen3` checkpoint from a folder or by its Hugging Face id.
+
+    Args:
+        dtype: float32 or bfloat16. The default is float32 on a CPU and bfloat16 elsewhere.
+        scan_layers: see `Decoder`. The default is to scan everywhere but on a CPU.
+
+    Raises:
+        InputError: naming the unsupported setting, or the missing or misshapen tensor.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if name == "auto":
+        name = "float32" if on_cpu else "bfloat16"
+    if name not in _DTYPES:
+        raise unknown("dtype", name, _DTYPES)
+
+    config = load_config(model)  # first, so that a refusal costs no download
+    folder = checkpoint_folder(model, weights=True)
+    unread = _tensor_files(folder)
+
+    def source(tensor: str, shape: tuple[int, ...]) -> Array:
+        require(tensor in unread, f"The checkpoint in {folder} lacks the tensor {tensor}.")
+        return _read_tensor(unread.pop(tensor), tensor, shape).astype(_DTYPES[name])
+
+    decoder = Decoder(
+        config, source, scan_layers=not on_cpu if scan_layers is None else scan_layers
+    )
+    # Some exporters also save the rotary table, or a copy of a tied head.
+    for tensor in unread:
+        require(
+            tensor.endswith("rotary_emb.inv_freq") or tensor == "lm_head.weight",
+            f"The checkpoint in {folder} holds {tensor}, which its config.json has no place for.",
+        )
+    return decoder
+
+
+def load_config(model: str | Path) -> DecoderConfig:
+    path = checkpoint_folder(model, weights=False) / "config.json"
+    settings = read_json_object(path)
+    try:
+        return decoder_config(settings)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _tensor_files(folder: Path) -> dict[str, Path]:
+    """The file that holds each tensor."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        files = [single]
+    else:
+        require(index.exists(), f"{folder} holds neither {single.name} nor {index.name}.")
+        shards = read_json_object(index).get("weight_map", {}).values()
+        files = [folder / shard for shard in sorted(set(shards))]
+    found = {}
+    for path in files:
+        try:
+            with safe_open(path, "numpy") as file:
+                found |= dict.fromkeys(file.keys(), path)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path} is missing or damaged ({error}). Fetch it again.") from error
+    return found
+
+
+def _read_tensor(path: Path, name: str, shape: tuple[int, ...]) -> Array:
+    with safe_open(path, "numpy") as file:
+        header = file.get_slice(name)
+        stored, actual = header.get_dtype(), tuple(header.get_shape())
+        require(stored in _STORED_TYPES, f"{path}: {name} is quantised ({stored}): not supported.")
+        require(actual == shape, f"{path}: {name} has shape {actual}; config.json implies {shape}.")
+        return jnp.asarray(file.get_tensor(name))

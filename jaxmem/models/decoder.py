@@ -1,0 +1,102 @@
+"""The decoder's parameters: an embedding, runs of layers, and a head."""
+
+import itertools
+import zlib
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxmem.batching import take
+from jaxmem.errors import require
+from jaxmem.models.attention import at_least_float32
+from jaxmem.models.config import DecoderConfig
+from jaxmem.models.fast_weights import Site
+from jaxmem.models.layers import PROJECTIONS, Layer, RMSNorm, Source
+
+
+class Run(struct.PyTreeNode):
+    """Consecutive layers. Several are stacked on a leading axis and scanned; one is just called."""
+
+    params: Layer
+    layers: range = struct.field(pytree_node=False)
+
+    def part(self, layers: range) -> "Run":
+        if layers == self.layers:
+            return self
+        start = layers.start - self.layers.start
+        index = start if len(layers) == 1 else slice(start, start + len(layers))
+        return Run(take(self.params, index), layers)
+
+
+class Decoder(nnx.Module):
+    """θ₀, as a read-only pytree for plain `jax` transforms.
+
+    With `scan_layers` all layers form one run, which compiles in the time of one layer. Otherwise
+    each is its own run, which decodes faster on a CPU, where a scan copies each layer's weights.
+    """
+
+    def __init__(self, config: DecoderConfig, source: Source, *, scan_layers: bool) -> None:
+        def table(name: str) -> nnx.Param:
+            values = source(f"{name}.weight", (config.vocab_size, config.width))
+            return nnx.Param(values, logical_axes=("vocab", "embed"))
+
+        def run(layers: range) -> Run:
+            def stacked(name: str, shape: tuple[int, ...]) -> Array:
+                arrays = [source(f"model.layers.{index}.{name}", shape) for index in layers]
+                return arrays[0] if len(layers) == 1 else jnp.stack(arrays)
+
+            return Run(Layer(config, stacked), layers)
+
+        self.config = config
+        self.embedding = table("model.embed_tokens")
+        self.head = None if config.tied_head else table("lm_head")
+        self.norm = RMSNorm(config, source, "model.norm", config.width)
+        size = config.layers if scan_layers else 1
+        self.runs = nnx.data(tuple(run(range(i, i + size)) for i in range(0, config.layers, size)))
+
+    def embed(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
+        return self.embedding[...][ids]
+
+    def unembed(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
+        """Logits, in at least float32."""
+        head = (self.embedding if self.head is None else self.head)[...]
+        dtype = at_least_float32(hidden).dtype
+        return jnp.einsum("...d,vd->...v", self.norm(hidden), head, preferred_element_type=dtype)
+
+    def weight(self, site: Site) -> Float[Array, "inputs outputs"]:
+        run = next(run for run in self.runs_for([site]) if site.layer in run.layers)
+        return run.params.projections[site.projection].weight[...]
+
+    def runs_for(self, sites: Iterable[Site]) -> tuple[Run, ...]:
+        """The runs, cut so that each layer with fast weights is a run of its own."""
+        cuts = set()
+        for site in sites:
+            require(
+                site.layer in range(self.config.layers) and site.projection in PROJECTIONS,
+                f"{site} is not in a model with layers 0 to {self.config.layers - 1} "
+                f"and the projections {', '.join(PROJECTIONS)}.",
+            )
+            cuts |= {site.layer, site.layer + 1}
+        parts = []
+        for run in self.runs:
+            edges = sorted({run.layers.start, run.layers.stop} | cuts.intersection(run.layers))
+            parts += [run.part(range(*pair)) for pair in itertools.pairwise(edges)]
+        return tuple(parts)
+
+
+def random_model(
+    config: DecoderConfig, key: Array, dtype: DTypeLike = jnp.float32, *, scan_layers: bool = True
+) -> Decoder:
+    """An untrained decoder, for tests and for experiments that need no download."""
+
+    def source(name: str, shape: tuple[int, ...]) -> Array:
+        if name.endswith("norm.weight"):
+            return jnp.ones(shape, dtype)
+        noise = jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), shape)
+        return (noise * shape[-1] ** -0.5).astype(dtype)
+
+    return Decoder(config, source, scan_layers=scan_layers)

@@ -1,0 +1,143 @@
+"""Running tokens through the decoder under θ₀+Δ, with or without a KV cache."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmem.models.attention import KV, Layout, rotary_frequencies
+from jaxmem.models.decoder import Decoder, Run
+from jaxmem.models.fast_weights import FastWeights, LowRank, Site
+from jaxmem.models.layers import Layer, LayerOutput
+from jaxmem.tokens import Tokens
+
+
+class Cache(NamedTuple):
+    """Keys and values for each run of layers. It is valid only under the Δ that made it."""
+
+    runs: tuple[KV, ...]
+    mask: Bool[Array, "rows slots"]
+
+    def grow(self, slots: int) -> "Cache":
+        """Adds empty slots to decode into."""
+
+        def pad(x: Array) -> Array:
+            return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, slots), (0, 0)])
+
+        return Cache(jax.tree.map(pad, self.runs), jnp.pad(self.mask, [(0, 0), (0, slots)]))
+
+
+class Pass(NamedTuple):
+    hidden: Float[Array, "rows time width"]
+    cache: Cache
+    keys: dict[Site, Float[Array, "rows time inputs"]]
+    """What went into each projection that has fast weights."""
+
+
+def run_layers(
+    model: Decoder,
+    runs: Sequence[Run],
+    hidden: Float[Array, "rows time width"],
+    mask: Bool[Array, "rows time"],
+    fast_weights: FastWeights,
+    *,
+    prefix: Cache | None = None,
+    cache: Cache | None = None,
+    start: Int[Array, ""] | int = 0,
+    segments: Int[Array, "rows time"] | None = None,
+) -> Pass:
+    """Applies `runs`, which are all or some of `model.runs_for(fast_weights)`.
+
+    Args:
+        prefix: one row that comes before every row of the batch, from the same runs.
+        cache: each row's own earlier tokens. The new ones go into it from slot `start`.
+        segments: for rows that pack several sequences end to end, which one each token is in.
+            They do not see each other. Not for use with `cache`.
+    """
+    time = mask.shape[1]
+    if cache is not None:
+        mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, start, 1)
+    positions = jax.lax.dynamic_slice_in_dim(_positions(mask, segments), start, time, 1)
+    if prefix is not None:
+        positions += prefix.mask.sum()
+    angles = positions[:, None, :, None].astype(jnp.float32) * rotary_frequencies(model.config)
+    prefix_mask = None if prefix is None else prefix.mask
+    layout = Layout(jnp.cos(angles), jnp.sin(angles), start, mask, prefix_mask, segments)
+
+    caches, keys = [], {}
+    for index, run in enumerate(runs):
+        own = None if cache is None else cache.runs[index]
+        shared = None if prefix is None else prefix.runs[index]
+        if len(run.layers) == 1:
+            layer = run.layers.start
+            changes = {s.projection: c for s, c in fast_weights.items() if s.layer == layer}
+            hidden, kv, inputs = _call_layer(run.params, hidden, layout, own, shared, changes)
+            keys |= {Site(layer, name): x for name, x in inputs.items()}
+        else:
+            hidden, kv = _scan_layers(run.params, hidden, layout, own, shared)
+        caches.append(kv)
+    return Pass(hidden, Cache(tuple(caches), mask), keys)
+
+
+def _positions(mask: Array, segments: Array | None) -> Int[Array, "rows slots"]:
+    """The number of real tokens before each one in its sequence, so padding may sit anywhere."""
+    before = mask.cumsum(1) - mask
+    if segments is None:
+        return before
+    opens = segments != jnp.roll(segments, 1, axis=1)
+    return before - jax.lax.cummax(before * opens, axis=1)
+
+
+@jax.jit  # so that layers of one shape are traced once, however many there are
+def _call_layer(
+    layer: Layer,
+    hidden: Array,
+    layout: Layout,
+    own: KV | None,
+    shared: KV | None,
+    changes: dict[str, LowRank],
+) -> LayerOutput:
+    return layer(hidden, layout, own, shared, changes)
+
+
+def _scan_layers(
+    layers: Layer, hidden: Array, layout: Layout, own: KV | None, shared: KV | None
+) -> tuple[Array, KV]:
+    def step(hidden: Array, inputs: tuple[Layer, KV | None, KV | None]) -> tuple[Array, KV]:
+        layer, own, shared = inputs
+        output = layer(hidden, layout, own, shared, {})
+        return output.hidden, output.kv
+
+    return jax.lax.scan(step, hidden, (layers, own, shared))
+
+
+def forward(
+    model: Decoder,
+    tokens: Tokens,
+    fast_weights: FastWeights,
+    *,
+    prefix: Cache | None = None,
+    cache: Cache | None = None,
+    start: Int[Array, ""] | int = 0,
+) -> Pass:
+    """All layers, on a batch of tokens. `model.unembed` turns the positions you need to logits."""
+    runs, hidden = model.runs_for(fast_weights), model.embed(tokens.ids)
+    return run_layers(
+        model, runs, hidden, tokens.mask, fast_weights, prefix=prefix, cache=cache, start=start
+    )
+
+
+@jax.jit
+def logits(
+    model: Decoder, tokens: Tokens | ArrayLike, fast_weights: FastWeights | None = None
+) -> Float[Array, "batch time vocab"]:
+    """Next-token logits in float32, for ids of shape [batch, time] or for padded `Tokens`."""
+    if not isinstance(tokens, Tokens):
+        ids = jnp.asarray(tokens)
+        tokens = Tokens(ids, jnp.ones(ids.shape, bool))
+    chex.assert_rank(tokens.ids, 2, custom_message="tokens must be [batch, time]")
+    return model.unembed(forward(model, tokens, fast_weights or {}).hidden)

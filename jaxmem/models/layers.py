@@ -1,0 +1,132 @@
+"""One transformer layer. Modules hold parameters and are never changed; Δ is an argument."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+from einops import rearrange
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxmem.models.attention import KV, Layout, at_least_float32, attend, rotate
+from jaxmem.models.config import DecoderConfig
+from jaxmem.models.fast_weights import LowRank
+from jaxmem_kernels import low_rank_projection
+
+Source = Callable[[str, tuple[int, ...]], Array]
+"""Gives the parameter with a Hugging Face name and shape: from a checkpoint, or at random."""
+
+
+class Projection(NamedTuple):
+    checkpoint_name: str
+    inputs: str
+    outputs: str
+
+
+# The logical axes give each matrix its shape, and say how it may be sharded.
+PROJECTIONS = {
+    "q": Projection("self_attn.q_proj", "embed", "heads"),
+    "k": Projection("self_attn.k_proj", "embed", "kv_heads"),
+    "v": Projection("self_attn.v_proj", "embed", "kv_heads"),
+    "o": Projection("self_attn.o_proj", "heads", "embed"),
+    "gate": Projection("mlp.gate_proj", "embed", "mlp"),
+    "up": Projection("mlp.up_proj", "embed", "mlp"),
+    "down": Projection("mlp.down_proj", "mlp", "embed"),
+}
+
+
+def projection_shape(config: DecoderConfig, name: str) -> tuple[int, int]:
+    """(inputs, outputs)"""
+    sizes = {
+        "embed": config.width,
+        "mlp": config.mlp_width,
+        "heads": config.heads * config.head_width,
+        "kv_heads": config.kv_heads * config.head_width,
+    }
+    return sizes[PROJECTIONS[name].inputs], sizes[PROJECTIONS[name].outputs]
+
+
+class Linear(nnx.Module):
+    def __init__(self, config: DecoderConfig, source: Source, name: str) -> None:
+        path, *axes = PROJECTIONS[name]
+        inputs, outputs = projection_shape(config, name)
+        weight = source(f"{path}.weight", (outputs, inputs)).swapaxes(-1, -2)
+        self.weight = nnx.Param(weight, logical_axes=tuple(axes))
+        self.bias = (
+            nnx.Param(source(f"{path}.bias", (outputs,)), logical_axes=(axes[1],))
+            if name in config.biased
+            else None
+        )
+
+    def __call__(self, x: Array, change: LowRank | None) -> Array:
+        weight = self.weight[...]
+        y = x @ weight if change is None else low_rank_projection(x, weight, *change)
+        return y if self.bias is None else y + self.bias[...]
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, config: DecoderConfig, source: Source, path: str, width: int) -> None:
+        self.scale = nnx.Param(source(f"{path}.weight", (width,)), logical_axes=(None,))
+        self.epsilon = config.norm_epsilon
+
+    def __call__(self, x: Array) -> Array:
+        wide = at_least_float32(x)
+        wide *= jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + self.epsilon)
+        return wide.astype(x.dtype) * self.scale[...]
+
+
+class LayerOutput(NamedTuple):
+    hidden: Float[Array, "rows time width"]
+    kv: KV
+    keys: dict[str, Array]
+    """What went into each projection that has fast weights."""
+
+
+class Layer(nnx.Module):
+    """Pre-norm attention and a gated MLP, as in Llama and Qwen."""
+
+    def __init__(self, config: DecoderConfig, source: Source) -> None:
+        self.head_width = config.head_width
+        self.projections = nnx.data({name: Linear(config, source, name) for name in PROJECTIONS})
+        self.attention_norm = RMSNorm(config, source, "input_layernorm", config.width)
+        self.mlp_norm = RMSNorm(config, source, "post_attention_layernorm", config.width)
+        self.q_norm, self.k_norm = (
+            RMSNorm(config, source, path, config.head_width) if config.qk_norm else None
+            for path in ("self_attn.q_norm", "self_attn.k_norm")
+        )
+
+    def __call__(
+        self,
+        x: Float[Array, "rows time width"],
+        layout: Layout,
+        cache: KV | None,
+        prefix: KV | None,
+        changes: dict[str, LowRank],
+    ) -> LayerOutput:
+        keys = {}
+
+        def project(name: str, inputs: Array) -> Array:
+            if name in changes:
+                keys[name] = inputs
+            return self.projections[name](inputs, changes.get(name))
+
+        normed = self.attention_norm(x)
+        q, k, v = (
+            rearrange(project(name, normed), "r t (h d) -> r h t d", d=self.head_width)
+            for name in "qkv"
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        kv = KV(rotate(k, layout), v)
+        if cache is not None:
+            kv = jax.tree.map(
+                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, layout.start, 2),
+                cache,
+                kv,
+            )
+        mixed = attend(rotate(q, layout), kv, prefix, layout)
+        x += project("o", rearrange(mixed, "r h t d -> r t (h d)"))
+
+        normed = self.mlp_norm(x)
+        x += project("down", jax.nn.silu(project("gate", normed)) * project("up", normed))
+        return LayerOutput(x, kv, keys)

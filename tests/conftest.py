@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+import jaxmem
+from tests import tiny
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, max_examples=25, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+# Compare at float32's precision on any device.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def model(checkpoint):
+    return jaxmem.load_model(checkpoint, "float32", scan_layers=True)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(checkpoint):
+    return jaxmem.load_tokenizer(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def settings():
+    return jaxmem.override(jaxmem.Settings(), tiny.SETTINGS)
+
+
+@pytest.fixture
+def locomo(tmp_path):
+    return tiny.write_locomo(tmp_path / "locomo.json")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder that JAXMEM_DATA names, with benchmark files that we may not redistribute."""
+    folder = Path(os.environ.get("JAXMEM_DATA", "")) / "locomo"
+    if "JAXMEM_DATA" not in os.environ or not folder.is_dir():
+        pytest.skip("JAXMEM_DATA does not name a folder of public data")
+    return folder.parent

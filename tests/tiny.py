@@ -1,0 +1,110 @@
+"""A checkpoint small enough to test whole episodes on, made without any download."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from safetensors.numpy import save_file
+
+from jaxmem.data.bundled import calibration_pairs
+from jaxmem.models.config import decoder_config
+from jaxmem.models.decoder import Decoder
+
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 520,  # more than the tokenizer has, as in Qwen
+    "hidden_size": 32,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "eos_token_id": 0,
+}
+# Short prompts and small shapes, so that an episode takes a moment.
+SETTINGS = [
+    "context_budget=64",
+    "span_tokens=32",
+    "extraction.pairs=2",
+    "extraction.question_tokens=5",
+    "extraction.answer_tokens=3",
+    "extraction.batch=2",
+    "ridge.layers=[-1]",
+    "ridge.slots=48",
+    "ridge.steps=2",
+    "ridge.batch_tokens=128",
+    "sgd.layers=[-1]",
+    "sgd.epochs=2",
+    "sgd.learning_rate=0.1",
+    "answering.max_tokens=4",
+    "answering.batch=3",
+    "answering.evidence_tokens=64",
+    *(f"prompts.{name}.examples=[]" for name in ("extract", "read", "recall")),
+    *(f"prompts.{name}.system=Be brief." for name in ("extract", "read", "recall")),
+]
+
+
+def write_checkpoint(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    texts = [f"{q} {a}" for q, a in calibration_pairs()]
+    tokenizer.train_from_iterator(texts, vocab_size=500, special_tokens=SPECIAL, show_progress=False)
+    tokenizer.add_tokens(["<think>"])  # added but not special, as in Qwen3
+    tokenizer.save(str(folder / "tokenizer.json"))
+    chat = {"chat_template": CHAT_TEMPLATE, "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(chat))
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+
+    rng, tensors = np.random.default_rng(0), {}
+
+    def source(name, shape):
+        scale = 0.5 if name.startswith(("lm_head", "model.embed")) else shape[-1] ** -0.5
+        values = np.ones(shape) if "norm" in name else rng.normal(0, scale, shape)
+        tensors[name] = values.astype(np.float32)
+        return tensors[name]
+
+    Decoder(decoder_config(CONFIG), source, scan_layers=False)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def write_locomo(path: Path) -> Path:
+    """Two short model-written conversations in LoCoMo's layout, quirks included."""
+
+    def turn(speaker, text, **more):
+        return {"speaker": speaker, "dia_id": "D1:1", "text": text, **more}
+
+    conversation = {
+        "speaker_a": "Ada",
+        "speaker_b": "Bo",
+        "session_10_date_time": "9:05 am on 2 June, 2023",
+        "session_10": [turn("Bo", "I sold my <b>kayak</b> to a neighbour.")],
+        "session_2_date_time": "1:56 pm on 8 May, 2023",
+        "session_2": [
+            turn("Ada", "I moved to Lima in 2019."),
+            turn("Bo", "Look at this!", blip_caption="a photo of a red kayak"),
+            turn("Ada", "My sister keeps bees and hens."),
+        ],
+        "session_11_date_time": "3:00 pm on 9 June, 2023",
+    }
+    qa = [
+        {"question": "When did Ada move to Lima?", "answer": 2019, "category": 2},
+        {"question": "What does Ada's sister keep?", "answer": "bees, hens", "category": 1},
+        {"question": "What did Ada sell?", "adversarial_answer": "a kayak", "category": 5},
+        {"question": "What did Bo sell?", "answer": "a kayak", "category": 4},
+        {"question": "What did Bo sell?", "answer": "a kayak", "category": 4},
+    ]
+    labels = {"observation": {"session_2": "LABEL"}, "session_summary": {"session_2": "LABEL"}}
+    records = [{"sample_id": n, "conversation": conversation, "qa": qa, **labels} for n in "ab"]
+    path.write_text(json.dumps(records, indent=1))
+    return path
+
+
+if __name__ == "__main__":
+    write_locomo(write_checkpoint(Path(sys.argv[1])) / "locomo.json")
