@@ -1,0 +1,1 @@
+"""Prefill and constrained decoding inside `jit`."""

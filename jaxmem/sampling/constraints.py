@@ -1,0 +1,43 @@
+"""What may be sampled next, and when a row is complete."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+
+class Constraint(Protocol):
+    """A state machine over one row's tokens. It must be a pytree, and so must its state."""
+
+    def start(self) -> Any: ...
+
+    def allowed(self, state: Any) -> Bool[Array, "vocab"]:
+        """At least one token. If it is exactly one, that token is forced."""
+
+    def advance(self, state: Any, token: Int[Array, ""]) -> Any: ...
+
+    def finished(self, state: Any) -> Bool[Array, ""]: ...
+
+
+def token_set(ids: Iterable[int], vocab_size: int) -> Bool[Array, "vocab"]:
+    return jnp.asarray(np.isin(np.arange(vocab_size), list(ids)))
+
+
+class StopAt(NamedTuple):
+    """Free decoding, up to and including the first of some tokens."""
+
+    stops: Bool[Array, "vocab"]
+
+    def start(self) -> Bool[Array, ""]:
+        return jnp.array(False)
+
+    def allowed(self, state: Bool[Array, ""]) -> Bool[Array, "vocab"]:
+        return jnp.ones_like(self.stops)
+
+    def advance(self, state: Bool[Array, ""], token: Int[Array, ""]) -> Bool[Array, ""]:
+        return state | self.stops[token]
+
+    def finished(self, state: Bool[Array, ""]) -> Bool[Array, ""]:
+        return state

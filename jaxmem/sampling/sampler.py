@@ -1,0 +1,50 @@
+"""Choosing the next token from logits."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmem.errors import require
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    """Keep this many tokens, and any tied with the last. 0 keeps all."""
+    top_p: float = 1.0
+    """Then keep the fewest tokens that hold this much probability."""
+
+    def __post_init__(self) -> None:
+        require(self.temperature >= 0, "temperature must be 0 or more.")
+        require(self.top_k >= 0, "top_k must be 0 or more.")
+        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
+
+    def log_probs(self, logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows vocab"]:
+        """The distribution that tokens are drawn from; for greedy decoding, the model's own."""
+        if self.temperature == 0:
+            return jax.nn.log_softmax(logits)
+        logits /= self.temperature
+        if 0 < self.top_k < logits.shape[-1]:
+            least = jax.lax.top_k(logits, self.top_k)[0][..., -1:]
+            logits = jnp.where(logits >= least, logits, -jnp.inf)
+        if self.top_p < 1:
+            ranked = jnp.sort(logits, descending=True)
+            probs = jax.nn.softmax(ranked)
+            needed = probs.cumsum(-1) - probs < self.top_p
+            least = ranked.min(-1, where=needed, initial=jnp.inf, keepdims=True)
+            logits = jnp.where(logits >= least, logits, -jnp.inf)
+        return jax.nn.log_softmax(logits)
+
+    def draw(self, key: Array, logits: Float[Array, "vocab"]) -> tuple[Int[Array, ""], Array]:
+        """A token and its log-probability."""
+        log_probs = self.log_probs(logits)
+        token = logits.argmax() if self.temperature == 0 else jax.random.categorical(key, log_probs)
+        return token.astype(jnp.int32), log_probs[token]
+
+
+GREEDY = Sampler()
