@@ -1,0 +1,1 @@
+"""Benchmark readers and bundled texts."""

@@ -1,0 +1,1 @@
+"""Write rules: how question-answer pairs become fast weights."""

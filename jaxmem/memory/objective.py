@@ -1,0 +1,71 @@
+"""The loss that a write lowers, split at the first layer with fast weights.
+
+The layers below it, the trunk, do not depend on Δ. A write runs them once and iterates on the tail.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import optax
+from einops import rearrange
+from jaxtyping import Array, Float
+
+from jaxmem.batching import take
+from jaxmem.memory.rows import Batch
+from jaxmem.models.decoder import Decoder, Run
+from jaxmem.models.fast_weights import FastWeights, Site
+from jaxmem.models.forward import Pass, run_layers
+from jaxmem.tokens import Tokens
+
+
+class Split(NamedTuple):
+    """A model cut in two, with the shared prefix already through the trunk."""
+
+    model: Decoder
+    trunk: tuple[Run, ...]
+    tail: tuple[Run, ...]
+    prefix: Pass
+
+
+class Fit(NamedTuple):
+    losses: Float[Array, "targets"]
+    """Cross-entropy of each target; 0 for padding."""
+    keys: dict[Site, Float[Array, "targets inputs"]]
+    """The input of each site where a target is predicted."""
+
+
+def split_model(model: Decoder, sites: Collection[Site], prefix: Tokens) -> Split:
+    runs = model.runs_for(sites)
+    cut = sum(run.layers.start < min(sites).layer for run in runs)
+    row = take(prefix, None)
+    through_trunk = run_layers(model, runs[:cut], model.embed(row.ids), row.mask, {})
+    return Split(model, runs[:cut], runs[cut:], through_trunk)
+
+
+def run_trunk(split: Split, batch: Batch) -> Float[Array, "rows time width"]:
+    model, (ids, mask), shared = split.model, batch.tokens, split.prefix.cache
+    return run_layers(
+        model, split.trunk, model.embed(ids), mask, {}, prefix=shared, segments=batch.segments
+    ).hidden
+
+
+def run_tail(split: Split, batch: Batch, hidden: Array, fast_weights: FastWeights) -> Pass:
+    """Δ changes the prefix too, so its part of the tail runs again each time."""
+    model, prefix, mask = split.model, split.prefix, batch.tokens.mask
+    shared = run_layers(model, split.tail, prefix.hidden, prefix.cache.mask, fast_weights).cache
+    return run_layers(
+        model, split.tail, hidden, mask, fast_weights, prefix=shared, segments=batch.segments
+    )
+
+
+def measure_fit(split: Split, batch: Batch, hidden: Array, fast_weights: FastWeights) -> Fit:
+    """How well θ₀+Δ predicts the targets, given `hidden` from `run_trunk`."""
+
+    def at_targets(x: Array) -> Array:
+        return rearrange(x, "rows time d -> (rows time) d")[batch.places]
+
+    tail = run_tail(split, batch, hidden, fast_weights)
+    logits = split.model.unembed(at_targets(tail.hidden))
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.ids)
+    keys = {site: at_targets(x) for site, x in tail.keys.items()}
+    return Fit(losses * batch.targets.mask, keys)

@@ -1,0 +1,143 @@
+"""Question-answer pairs, and the training rows that are assembled from them on the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+from jaxmem.batching import bucket, take
+from jaxmem.errors import require
+from jaxmem.text.template import Template
+from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.tokens import Tokens, join
+
+
+class Pairs(NamedTuple):
+    """A question starts without a space and an answer with one, as in "Who rang? Ada"."""
+
+    questions: Tokens
+    answers: Tokens
+    sources: Int[Array, "*pairs"]
+    """The number of the span that each pair came from."""
+
+    @property
+    def real(self) -> Bool[Array, "*pairs"]:
+        return self.questions.mask.any(-1) & self.answers.mask.any(-1)
+
+    def where(self, keep: Bool[Array, "*pairs"]) -> "Pairs":
+        return Pairs(self.questions.where(keep), self.answers.where(keep), self.sources)
+
+
+class Rows(NamedTuple):
+    """Sequences to learn from. Real tokens come first in a row; an empty row is padding."""
+
+    tokens: Tokens
+    targets: Bool[Array, "rows time"]
+    """The tokens to learn: the answer, and the token that ends it."""
+    sources: Int[Array, "rows"]
+
+    @property
+    def real(self) -> Bool[Array, "rows"]:
+        return (self.targets & self.tokens.mask).any(-1)
+
+    def where(self, keep: Bool[Array, "rows"]) -> "Rows":
+        return Rows(self.tokens.where(keep), self.targets & keep[:, None], self.sources)
+
+    def real_first(self) -> "Rows":
+        return take(self.where(self.real), jnp.argsort(~self.real, stable=True))
+
+
+class Lesson(struct.PyTreeNode):
+    """What one write teaches."""
+
+    prefix: Tokens
+    """Comes before every row."""
+    rows: Rows
+    longest_answer: int = struct.field(pytree_node=False)
+    """No row has more targets than this."""
+
+
+def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Pairs:
+    """Ready (question, answer) strings, in the form that extraction gives."""
+    for number, (question, answer) in enumerate(pairs, 1):
+        require(bool(question.strip() and answer.strip()), f"Pair {number} has an empty half.")
+
+    def padded(texts: list[str]) -> Tokens:
+        rows = [tokenizer.encode(text) for text in texts]
+        return Tokens.batch(rows, bucket(max(map(len, rows), default=0)))
+
+    questions = padded([question.strip() for question, _ in pairs])
+    answers = padded([" " + answer.strip() for _, answer in pairs])
+    return Pairs(questions, answers, jnp.arange(len(pairs)))
+
+
+def make_lesson(template: Template, end: Tokens, pairs: Pairs) -> Lesson:
+    """Each row is its question exactly as it will be asked, then the answer, then `end`."""
+    asked = template.fill(question=pairs.questions)
+    tokens = join(asked, pairs.answers, end).pack()
+    targets = tokens.mask & (jnp.arange(tokens.width) >= asked.length[:, None])
+    rows = Rows(tokens, targets, pairs.sources).where(pairs.real)
+    return Lesson(template.head, rows, pairs.answers.width + end.width)
+
+
+def same_rows(tokens: Tokens) -> Bool[Array, "rows rows"]:
+    """Which rows hold the same tokens, padding aside."""
+    packed = tokens.pack()
+    ids = jnp.where(packed.mask, packed.ids, -1)
+    return (ids[:, None] == ids).all(-1)
+
+
+def newest_answers(rows: Rows) -> Rows:
+    """Of the rows that ask the same question, keeps the last."""
+    asked = Tokens(rows.tokens.ids, rows.tokens.mask & ~rows.targets)
+    return rows.where(~jnp.triu(same_rows(asked) & rows.real, 1).any(1))
+
+
+class Batch(NamedTuple):
+    """Rows as the decoder reads them, with the few places where a loss is taken."""
+
+    tokens: Tokens
+    segments: Int[Array, "rows time"] | None
+    places: Int[Array, "targets"]
+    """Where each target is predicted, counted through the flattened rows."""
+    targets: Tokens
+
+
+def as_batch(rows: Rows, max_targets: int, segments: Array | None = None) -> Batch:
+    is_target = (rows.targets & rows.tokens.mask).reshape(-1)
+    places = Tokens(jnp.arange(is_target.size), is_target).pack(max_targets)
+    targets = Tokens(rows.tokens.ids.reshape(-1)[places.ids], places.mask)
+    return Batch(rows.tokens, segments, jnp.maximum(places.ids - 1, 0), targets)
+
+
+def pack_rows(lesson: Lesson, max_tokens: int, max_targets: int) -> Batch:
+    """Lays the rows end to end, in order, in as few batches of one line as the limits allow.
+
+    Most rows are far shorter than the longest, so this halves the work of a padded batch. Each
+    row must fit both limits. The result has a leading axis of batches, the unused ones last.
+    """
+    rows = lesson.rows.where(lesson.rows.real)
+    count, width = rows.targets.shape
+    limits = jnp.array([max_tokens, max_targets])
+
+    def place(carry: tuple[Array, Array], size: Array) -> tuple[tuple[Array, Array], Array]:
+        batch, used = carry
+        overflows = (used + size > limits).any()
+        batch += overflows
+        return (batch, jnp.where(overflows, 0, used) + size), batch
+
+    sizes = jnp.stack([rows.tokens.length, rows.targets.sum(1, dtype=jnp.int32)], 1)
+    _, batch_of_row = jax.lax.scan(place, (jnp.int32(0), jnp.zeros(2, jnp.int32)), sizes)
+
+    def line(batch: Array) -> Batch:
+        mine = rows.tokens.where(batch_of_row == batch).flatten()
+        picked = Tokens(jnp.arange(count * width), mine.mask).pack(max_tokens)
+        tokens = Tokens(mine.ids[picked.ids], picked.mask)
+        joined = Rows(tokens, rows.targets.reshape(-1)[picked.ids], batch)
+        return as_batch(take(joined, None), max_targets, picked.ids[None] // width)
+
+    fewest_rows = min(max_tokens // width, max_targets // lesson.longest_answer)
+    return jax.lax.map(line, jnp.arange(-(-count // fewest_rows)))

@@ -1,0 +1,80 @@
+"""The linear algebra of the ridge rule: recursive least squares, held in a fixed number of slots.
+
+For one projection, with M the second moment of all keys so far and M₀ its value at the start:
+
+    Δ = U B        M⁻¹ = M₀⁻¹ − U Uᵀ
+
+A slot is one column of U with its row of B. As a `LowRank`, U is `a` and B is `b`.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmem.models.fast_weights import LowRank
+
+# A TPU multiplies in bfloat16 by default, and M⁻¹ is a small difference of large terms.
+_dot = partial(jnp.matmul, precision="highest")
+
+
+class Directions(NamedTuple):
+    """The gain A = (M + KᵀK)⁻¹ Kᵀ, as the product columns · mixing."""
+
+    columns: Float[Array, "inputs keys"]
+    """Appending these to U turns M into M + w KᵀK."""
+    mixing: Float[Array, "keys keys"]
+
+    def change(self, values: Float[Array, "keys outputs"]) -> LowRank:
+        """A Z, ready to go into slots."""
+        return LowRank(self.columns, _dot(self.mixing, values))
+
+
+def write_directions(
+    prior: Float[Array, "inputs inputs"],
+    u: Float[Array, "inputs slots"],
+    keys: Float[Array, "keys inputs"],
+    protection: Float[Array, ""],
+) -> Directions:
+    """The directions that reach `keys` and least disturb the rest, by Woodbury's identity.
+
+    With P = M⁻¹Kᵀ and L = cholesky(I/w + K P), the columns are P L⁻ᵀ, and A = P (I + K P)⁻¹.
+    `prior` is M₀⁻¹ and `protection` is w. A key of zeros gets a column of zeros.
+    """
+    p = _dot(prior, keys.T) - _dot(u, _dot(keys, u).T)
+    overlap, identity = _dot(keys, p), jnp.eye(len(keys), dtype=keys.dtype)
+    root = jnp.linalg.cholesky(identity / protection + overlap)
+    columns = solve_triangular(root, p.T, lower=True).T
+    return Directions(columns, cho_solve(cho_factor(identity + overlap), root).T)
+
+
+def extended(slots: LowRank, change: LowRank) -> LowRank:
+    """The sum of two low-rank changes."""
+    return LowRank(jnp.hstack([slots.a, change.a]), jnp.vstack([slots.b, change.b]))
+
+
+def append(
+    slots: LowRank, used: Int[Array, ""], change: LowRank, keep: Bool[Array, "keys"]
+) -> LowRank:
+    """Puts the kept columns of `change` in the slots from `used` on."""
+    places = jnp.where(keep, used + keep.cumsum() - 1, len(slots.b))
+    return LowRank(
+        slots.a.at[:, places].set(change.a, mode="drop"),
+        slots.b.at[places].set(change.b, mode="drop"),
+    )
+
+
+def compress(slots: LowRank, count: Int[Array, ""]) -> LowRank:
+    """Keeps as much of Δ as `count` slots can hold, and empties the others.
+
+    For any rotation Q, the slots (U Q, Qᵀ B) have the same Δ and the same M. Rotating to B's
+    singular directions gathers Δ in the first slots. Δ has rank at most `outputs`, so with that
+    many kept it survives whole. What is dropped lowers M, never below M₀: old keys lose some
+    protection. The choice of Q carries no gradient.
+    """
+    b = jax.lax.stop_gradient(slots.b)
+    rotation = jnp.linalg.eigh(_dot(b, b.T))[1][:, ::-1] * (jnp.arange(len(b)) < count)
+    return LowRank(_dot(slots.a, rotation), _dot(rotation.T, slots.b))

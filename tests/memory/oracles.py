@@ -1,0 +1,82 @@
+"""The write rules as their formulas state them: dense, unpacked, one whole sequence per row."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmem.models.fast_weights import LowRank
+from jaxmem.models.forward import forward
+from jaxmem.tokens import Tokens
+
+FACTS = [
+    ("Who has the key?", "Ada"),
+    ("Where is the boat?", "in Lima"),
+    ("What is red?", "the door"),
+    ("When is tea?", "at four"),
+    ("Who rang?", "Bo"),
+    ("What is lost?", "a hat"),
+]
+
+
+def sequences(lesson):
+    """The real rows behind their prefix, and the (row, position) that predicts each target."""
+    head = lesson.prefix.to_lists()[0]
+    rows = [(ids, t) for ids, t in zip(lesson.rows.tokens.to_lists(), lesson.rows.targets, strict=True) if ids]
+    row, column = np.nonzero([targets for _, targets in rows])
+    return Tokens.batch([head + ids for ids, _ in rows], 64), row, column + len(head) - 1
+
+
+@jax.jit
+def losses_and_keys(model, delta, tokens, row, position):
+    result = forward(model, tokens, delta)
+    log_probs = jax.nn.log_softmax(model.unembed(result.hidden))
+    losses = -log_probs[row, position, tokens.ids[row, position + 1]]
+    return losses, {site: keys[row, position] for site, keys in result.keys.items()}
+
+
+def as_factors(matrices):
+    return {site: LowRank(jnp.eye(len(m)), jnp.asarray(m, jnp.float32)) for site, m in matrices.items()}
+
+
+def dense_ridge(model, rule, params, lessons):
+    moments = {
+        site: float(params.strength) * np.linalg.inv(np.asarray(inverse, np.float64))
+        for site, inverse in params.inverse_moments.items()
+    }
+    delta = {site: np.zeros((len(m), model.config.width)) for site, m in moments.items()}
+
+    @jax.jit
+    @jax.grad
+    def gradient(values, gains, delta, data):
+        trial = {site: delta[site] + gains[site] @ z for site, z in values.items()}
+        return jnp.maximum(losses_and_keys(model, as_factors(trial), *data)[0], rule.floor).mean()
+
+    for lesson in lessons:
+        data = sequences(lesson)
+        losses, keys = losses_and_keys(model, as_factors(delta), *data)
+        keys = {site: np.asarray(k, np.float64)[losses > rule.floor] for site, k in keys.items()}
+        gains = {site: np.linalg.solve(moments[site] + k.T @ k, k.T) for site, k in keys.items()}
+        values = {site: np.zeros((len(k), model.config.width)) for site, k in keys.items()}
+        for _ in range(rule.steps):
+            for site, g in gradient(values, gains, delta, data).items():
+                norms = np.linalg.norm(g, axis=1, keepdims=True)
+                values[site] = values[site] - params.step_size * g / (norms + 0.1 * norms.max())
+        for site, k in keys.items():
+            delta[site] = delta[site] + gains[site] @ np.asarray(values[site])
+            moments[site] = moments[site] + rule.protection * k.T @ k
+    return delta
+
+
+def plain_sgd(model, rule, params, batches):
+    @jax.jit
+    @jax.grad
+    def gradient(b, data):
+        delta = {site: LowRank(params.initial[site].a, x) for site, x in b.items()}
+        return losses_and_keys(model, delta, *data)[0].mean()
+
+    b = {site: change.b for site, change in params.initial.items()}
+    for _ in range(rule.epochs):
+        for batch in batches:
+            step = gradient(b, sequences(batch))
+            b = {site: x - rule.learning_rate * step[site] for site, x in b.items()}
+    return b
