@@ -1,0 +1,1 @@
+"""Environments: pure `reset` and `step` functions on tokens."""

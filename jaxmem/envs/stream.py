@@ -1,0 +1,89 @@
+"""The stream: a fixed text, shown one chunk at a step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jaxtyping import Array, Bool, Int
+
+from jaxmem.batching import take
+from jaxmem.envs.base import Observation, Spans
+from jaxmem.memory.rows import Pairs
+from jaxmem.tokens import Tokens
+
+
+class Chunk(NamedTuple):
+    """One step of a stream. With a leading axis of steps, a segment."""
+
+    spans: Tokens
+    done: Bool[Array, "*steps"]
+    pairs: Pairs | None = None
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Its state is the number of spans shown so far."""
+
+    def reset(self) -> Int[Array, ""]:
+        return jnp.int32(0)
+
+    def step(self, state: Int[Array, ""], inputs: Chunk) -> tuple[Int[Array, ""], Observation]:
+        real = inputs.spans.mask.any(-1)
+        spans = Spans(inputs.spans, state + real.cumsum(dtype=jnp.int32) - 1, inputs.pairs)
+        return state + real.sum(dtype=jnp.int32), Observation(spans, inputs.done)
+
+
+class StreamShape(NamedTuple):
+    context_budget: int
+    span_tokens: int
+    join_turns: bool = False
+
+    @property
+    def spans(self) -> int:
+        """The most in the context: enough to fill its budget with spans that are half full."""
+        return 2 * self.context_budget // self.span_tokens - 1
+
+
+def plan_steps(lengths: Sequence[int], shape: StreamShape) -> list[list[int]]:
+    """The spans of each step: as many as the context holds, so that every step ends in a write.
+
+    Under `vmap` a step pays for a write whether or not it makes one, so none should be idle.
+    """
+    steps: list[list[int]] = []
+    used = 0
+    for number, length in enumerate(lengths):
+        if not steps or used + length > shape.context_budget or len(steps[-1]) == shape.spans:
+            steps.append([])
+            used = 0
+        steps[-1].append(number)
+        used += length
+    return steps
+
+
+def stream_segments(
+    spans: Sequence[Sequence[int]], shape: StreamShape, steps: int, pairs: Pairs | None = None
+) -> list[Chunk]:
+    """Cuts a stream into segments of `steps` steps, all of one shape, and marks its end.
+
+    Args:
+        pairs: ready pairs for each span, [spans, pairs_per_span].
+    """
+    plan = plan_steps([len(span) for span in spans], shape)
+    # The gathering is done in numpy, where an input's length costs no compilation.
+    table = jax.tree.map(lambda x: np.concatenate([x, np.zeros((1, *x.shape[1:]), x.dtype)]), pairs)
+
+    def segments() -> Iterator[Chunk]:
+        for first in range(0, len(plan) + 1, steps):
+            numbers = np.full((steps, shape.spans), -1)
+            for row, step in zip(numbers, plan[first : first + steps], strict=False):
+                row[: len(step)] = step
+            flat = Tokens.batch([spans[n] if n >= 0 else [] for n in numbers.flat], shape.span_tokens)
+            tokens = jax.tree.map(lambda x: rearrange(x, "(t s) w -> t s w", t=steps), flat)
+            done = first + np.arange(steps) == len(plan)
+            yield jax.tree.map(jnp.asarray, Chunk(tokens, done, take(table, numbers)))
+
+    return list(segments())

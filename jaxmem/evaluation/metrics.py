@@ -1,0 +1,47 @@
+"""Scores of one prediction, from 0 to 1."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+
+from jaxmem.data.episodes import Question
+from jaxmem.data.locomo import ADVERSARIAL
+from jaxmem.host.retrieval import stem
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_MULTI_HOP, _OPEN_DOMAIN = 1, 3
+
+
+def _plain(text: str) -> str:
+    return text.lower().translate(_NO_PUNCTUATION)
+
+
+def token_f1(predicted: Sequence[str], gold: Sequence[str]) -> float:
+    shared = (Counter(predicted) & Counter(gold)).total()
+    return 2 * shared / (len(predicted) + len(gold)) if shared else 0.0
+
+
+def exact_match(prediction: str, gold: str) -> float:
+    """TMEM's: equal after lower-casing and removing punctuation."""
+    return float(_plain(prediction).split() == _plain(gold).split())
+
+
+def locomo_f1(prediction: str, question: Question) -> float:
+    """LoCoMo's official score, which depends on the category."""
+
+    def stems(text: str) -> list[str]:
+        return [stem(word) for word in re.sub(r"\b(a|an|the|and)\b", " ", _plain(text)).split()]
+
+    def f1(predicted: str, gold: str) -> float:
+        return token_f1(stems(predicted), stems(gold))
+
+    if question.category == ADVERSARIAL:
+        said = prediction.lower()
+        return float("not mentioned" in said or "no information available" in said)
+    if question.category == _MULTI_HOP:
+        parts = question.answer.split(",")
+        return sum(max(f1(p, gold) for p in prediction.split(",")) for gold in parts) / len(parts)
+    if question.category == _OPEN_DOMAIN:
+        return f1(prediction, question.answer.partition(";")[0])
+    return f1(prediction, question.answer)

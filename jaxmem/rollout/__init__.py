@@ -1,0 +1,1 @@
+"""The episode scan, and the agents that configure it."""

@@ -1,0 +1,69 @@
+"""The arrays that all episodes of an agent share, and how they are made from text."""
+
+from typing import Any, NamedTuple
+
+from jaxtyping import Array
+
+from jaxmem.data.bundled import calibration_pairs
+from jaxmem.errors import require
+from jaxmem.memory.rows import encode_pairs, make_lesson
+from jaxmem.models.decoder import Decoder
+from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.extraction import Extractor
+from jaxmem.rollout.grammar import pair_grammar
+from jaxmem.sampling.constraints import StopAt, token_set
+from jaxmem.text.template import Template, compile_prompt
+from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.tokens import Tokens
+
+
+class Params(NamedTuple):
+    model: Decoder
+    rule: Any
+    """The write rule's parameters."""
+    extractor: Extractor | None
+    template: Template
+    """The one prompt under which pairs are written and questions are asked."""
+    end: Tokens
+    """Closes a written answer."""
+    stop: StopAt
+    """Closes a sampled answer: a stop token or a line break."""
+
+
+def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> Params:
+    """Tokenises the prompts and prepares the write rule, which for `ridge` is its calibration."""
+    vocab_size, rule = model.config.vocab_size, agent.reading.rule
+    largest = max(*tokenizer.markup.get_vocab().values(), *tokenizer.stop_tokens)
+    require(
+        largest < vocab_size,
+        f"The tokenizer has the token id {largest}, but the model's vocab_size is {vocab_size}.",
+    )
+    prompt = agent.prompts.read if rule is None else agent.prompts.recall
+    template = compile_prompt(prompt, tokenizer, ["notes", "question"])
+    require(template.slots[0] == "notes", "In a prompt, {notes} must come before {question}.")
+    end = Tokens.of([tokenizer.end_of_turn] if prompt.chat else tokenizer.encode("\n"))
+    line_breaks = [token for token, text in tokenizer.spellings.items() if "\n" in text]
+    stop = StopAt(token_set([*tokenizer.stop_tokens, *line_breaks], vocab_size))
+
+    extractor = None
+    if settings := agent.reading.extraction:
+        grammar = pair_grammar(
+            tokenizer,
+            vocab_size,
+            pairs=settings.pairs,
+            question_tokens=settings.question_tokens,
+            answer_tokens=settings.answer_tokens,
+        )
+        slots = ["task", "earlier", "span"]
+        extractor = Extractor(compile_prompt(agent.prompts.extract, tokenizer, slots), grammar)
+
+    rule_params = None
+    if rule is not None:
+        require(
+            "question" not in template.spaced,
+            "In prompts.recall, {question} must not follow a space: an extracted question starts "
+            "without one, and must be written with the tokens that it is asked with.",
+        )
+        generic = make_lesson(template, end, encode_pairs(tokenizer, calibration_pairs()))
+        rule_params = rule.prepare(model, generic, key)
+    return Params(model, rule_params, extractor, template, end, stop)
