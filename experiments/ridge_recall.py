@@ -36,7 +36,9 @@ def measure(
 ) -> Iterator[Recall]:
     settings = jaxmem.override(jaxmem.Settings(), ["answering.batch=64", *changes])
     agent = jaxmem.make_agent("weights", settings)
-    agent = replace(agent, reading=replace(agent.reading, rule=getattr(settings, rule), extraction=None))
+    agent = replace(
+        agent, reading=replace(agent.reading, rule=getattr(settings, rule), extraction=None)
+    )
     tokenizer = jaxmem.load_tokenizer(model)
     reader = jaxmem.TextAgent.create(agent, jaxmem.load_model(model), tokenizer, KEY)
     params, blank = reader.params, reader.read([], KEY)
@@ -52,7 +54,9 @@ def measure(
             pairs = encode_pairs(tokenizer, list(zip(asked, answers, strict=True)))
             memory = blank.state.memory
             for first in range(0, 64, 16):
-                lesson = make_lesson(params.template, params.end, take(pairs, slice(first, first + 16)))
+                lesson = make_lesson(
+                    params.template, params.end, take(pairs, slice(first, first + 16))
+                )
                 memory, _ = write(agent.reading.rule, params.model, params.rule, memory, lesson)
             same, other = right(memory, asked, values), right(memory, reworded, values)
             yield Recall(seed, style, before, same.mean(), same[:16].mean(), other.mean())

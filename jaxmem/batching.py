@@ -6,13 +6,14 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from einops import rearrange
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
 X = TypeVar("X")
 Y = TypeVar("Y")
 
 
-def take(rows: X, index: Array | slice | int | None) -> X:
+def take(rows: X, index: ArrayLike | slice | None) -> X:
     """Indexes the first axis of every array."""
     return jax.tree.map(lambda x: x[index], rows)
 

@@ -20,7 +20,7 @@ def _hints(settings: Any) -> dict[str, Any]:
 
 def flatten(settings: Any) -> dict[str, Any]:
     """Every setting's value by its dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name in _hints(settings):
         value = getattr(settings, name)
         if dataclasses.is_dataclass(value):

@@ -54,7 +54,9 @@ def write_checkpoint(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     texts = [f"{q} {a}" for q, a in calibration_pairs()]
-    tokenizer.train_from_iterator(texts, vocab_size=500, special_tokens=SPECIAL, show_progress=False)
+    tokenizer.train_from_iterator(
+        texts, vocab_size=500, special_tokens=SPECIAL, show_progress=False
+    )
     tokenizer.add_tokens(["<think>"])  # added but not special, as in Qwen3
     tokenizer.save(str(folder / "tokenizer.json"))
     chat = {"chat_template": CHAT_TEMPLATE, "eos_token": "<|im_end|>"}

@@ -44,7 +44,9 @@ def print_demo(demo: "Demo") -> None:
     )
 
     def marked(replies: Sequence[str]) -> list[str]:
-        return [f"{'✓' if ok else '✗'} {r}" for r, ok in zip(replies, demo.right(replies), strict=True)]
+        return [
+            f"{'✓' if ok else '✗'} {r}" for r, ok in zip(replies, demo.right(replies), strict=True)
+        ]
 
     questions = [question.text for question in demo.episode.questions]
     _print_table(
@@ -53,7 +55,9 @@ def print_demo(demo: "Demo") -> None:
         zip(questions, marked(demo.before), marked(demo.after), strict=True),
     )
     before, after = sum(demo.right(demo.before)), sum(demo.right(demo.after))
-    print(f"Right: {before} of {len(questions)} before the write, {after} of {len(questions)} after.")
+    print(
+        f"Right: {before} of {len(questions)} before the write, {after} of {len(questions)} after."
+    )
 
 
 def _interval(scores: dict[str, Any]) -> str | None:
@@ -66,7 +70,15 @@ def print_results(results: dict[str, Any], out: Path) -> None:
         f"{results['benchmark']}, {results['model']}",
         ["Agent", "n", "F1", "95% interval", "EM", "Prompt tokens", "Seconds"],
         [
-            (name, a["n"], a["f1"], _interval(a), a["em"], round(a["prompt_tokens"]), round(a["seconds"]))
+            (
+                name,
+                a["n"],
+                a["f1"],
+                _interval(a),
+                a["em"],
+                round(a["prompt_tokens"]),
+                round(a["seconds"]),
+            )
             for name, a in agents.items()
         ],
     )
@@ -80,5 +92,7 @@ def print_results(results: dict[str, Any], out: Path) -> None:
 
 
 def print_scores(scores: dict[str, Any]) -> None:
-    rows = [(f"{number} {c['name']}", c["n"], c["f1"]) for number, c in scores["categories"].items()]
+    rows = [
+        (f"{number} {c['name']}", c["n"], c["f1"]) for number, c in scores["categories"].items()
+    ]
     _print_table("", ["Category", "n", "F1"], [*rows, ("headline", scores["n"], scores["f1"])])

@@ -63,5 +63,7 @@ def _field(record: Any, key: str, kinds: tuple[type, ...], place: str) -> Any:
     if not isinstance(record, dict) or key not in record:
         raise InputError(f"{place}: {key!r} is missing. Expected the layout of {SOURCE}.")
     found = type(record[key]).__name__
-    require(isinstance(record[key], kinds), f"{place}: {key!r} is {found}, not {kinds[0].__name__}.")
+    require(
+        isinstance(record[key], kinds), f"{place}: {key!r} is {found}, not {kinds[0].__name__}."
+    )
     return record[key]

@@ -81,7 +81,9 @@ def stream_segments(
             numbers = np.full((steps, shape.spans), -1)
             for row, step in zip(numbers, plan[first : first + steps], strict=False):
                 row[: len(step)] = step
-            flat = Tokens.batch([spans[n] if n >= 0 else [] for n in numbers.flat], shape.span_tokens)
+            flat = Tokens.batch(
+                [spans[n] if n >= 0 else [] for n in numbers.flat], shape.span_tokens
+            )
             tokens = jax.tree.map(lambda x: rearrange(x, "(t s) w -> t s w", t=steps), flat)
             done = first + np.arange(steps) == len(plan)
             yield jax.tree.map(jnp.asarray, Chunk(tokens, done, take(table, numbers)))

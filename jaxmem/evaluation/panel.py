@@ -76,7 +76,10 @@ class Panel:
         if reading.rule and reading.extraction and reading.extraction.independent:
             extractor = replace(agent, reading=replace(reading, rule=None, final_write=True))
             extracted = self._text_agent(extractor, report).read(
-                turns, key, snapshot=self._snapshot(extractor, scratch), report=within("pairs", report)
+                turns,
+                key,
+                snapshot=self._snapshot(extractor, scratch),
+                report=within("pairs", report),
             )
             pairs, seconds = extracted.pairs, extracted.seconds
 
@@ -89,7 +92,9 @@ class Panel:
         answers = reader.ask(known, questions, report)
         seconds += known.seconds + time.monotonic() - began
         writes = known.steps.write
-        rejected, evicted = (writes.rejected.sum(), writes.stats.evicted.sum()) if writes else (0, 0)
+        rejected, evicted = (
+            (writes.rejected.sum(), writes.stats.evicted.sum()) if writes else (0, 0)
+        )
         return Outcome(answers, seconds, len(known.notes), int(rejected), int(evicted))
 
     def _snapshot(self, agent: Agent, scratch: Path) -> Path:

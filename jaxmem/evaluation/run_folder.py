@@ -22,7 +22,7 @@ class RunFolder:
         return self.path / "unfinished"
 
     def open(self, header: dict[str, Any]) -> dict[str, Any] | None:
-        """Starts or resumes the run that `header` describes. Gives its results if it is finished."""
+        """Starts or resumes the run that `header` describes. If it is finished, its results."""
         results, started = self.path / "results.json", self.scratch / "run.json"
         header = json.loads(json.dumps({"format": FORMAT} | header))
         for path in (results, started):

@@ -83,7 +83,9 @@ def evaluate(
         raise
 
     results = header | {
-        "agents": {agent.name: _agent_results(found, episodes, parts, agent.name) for agent in members},
+        "agents": {
+            agent.name: _agent_results(found, episodes, parts, agent.name) for agent in members
+        },
         "peak_memory_bytes": max(part["peak_memory_bytes"] for part in parts),
         "device": jax.devices()[0].device_kind,
         "versions": {name: version(name) for name in ("jaxmem", "jax")},

@@ -58,7 +58,7 @@ def score(
         for key in ("id", "prediction"):
             require(
                 type(record.get(key)) in (str, int, float),
-                f'{place}: "{key}" is missing or is not text. Write {{"id": ..., "prediction": ...}}.',
+                f'{place}: "{key}" is missing or is not text.',
             )
         name = str(record["id"]).strip()
         require(

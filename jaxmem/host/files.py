@@ -51,7 +51,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON Lines file or of a JSON list, each with its place for error messages."""
+    """The objects of a JSON Lines file or of a JSON list, each with its place in the file."""
     text = read_text(path)
     decoder = json.JSONDecoder()
     position, line = 0, 1

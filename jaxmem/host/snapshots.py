@@ -33,9 +33,9 @@ def save_snapshot(path: Path, tree: object) -> None:
 def load_snapshot(path: Path, like: Tree) -> Tree:
     """`like` gives the structure and the types; the file gives the shapes and the values."""
     try:
-        arrays = safetensors.numpy.load_file(path)
+        arrays = jax.tree.map(jnp.asarray, safetensors.numpy.load_file(path))
         leaves = [
-            jax.random.wrap_key_data(arrays[name]) if _is_key(x) else jnp.asarray(arrays[name])
+            jax.random.wrap_key_data(arrays[name]) if _is_key(x) else arrays[name]
             for name, x in _named(like).items()
         ]
     except (safetensors.SafetensorError, KeyError) as error:

@@ -48,7 +48,9 @@ def calibrate(model: Decoder, sites: Sequence[Site], generic: Lesson, tokens: in
 
 
 @partial(jax.jit, static_argnames="sites")
-def _measure(model: Decoder, sites: tuple[Site, ...], prefix: Tokens, batches: Batch) -> Calibration:
+def _measure(
+    model: Decoder, sites: tuple[Site, ...], prefix: Tokens, batches: Batch
+) -> Calibration:
     dtype = memory_dtype(model)
     split = split_model(model, sites, prefix)
     shapes = {site: projection_shape(model.config, site.projection) for site in sites}

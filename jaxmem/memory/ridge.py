@@ -144,13 +144,17 @@ class Ridge:
         count = jnp.maximum(batch.targets.length, 1)
 
         def loss(values: dict[Site, Array]) -> Array:
-            trial = {s: slots.extended(delta[s], directions[s].change(z)) for s, z in values.items()}
+            trial = {
+                s: slots.extended(delta[s], directions[s].change(z)) for s, z in values.items()
+            }
             losses = measure_fit(split, batch, hidden, trial).losses
             return jnp.maximum(losses, self.floor).sum() / count
 
         def descend(values: dict[Site, Array], _: None) -> tuple[dict[Site, Array], None]:
             gradient = jax.grad(loss)(values)
-            return {s: z - params.step_size * normalised(gradient[s]) for s, z in values.items()}, None
+            return {
+                s: z - params.step_size * normalised(gradient[s]) for s, z in values.items()
+            }, None
 
         zeros = jnp.zeros((len(wrong), hidden.shape[-1]), params.step_size.dtype)
         values, _ = jax.lax.scan(descend, dict.fromkeys(delta, zeros), length=self.steps)

@@ -75,7 +75,8 @@ class Sgd:
         )
         split = split_model(model, state.fast_weights, lesson.prefix)
         trunks = jax.lax.map(
-            lambda batch: run_if(batch.targets.mask.any(), partial(run_trunk, split), batch), batches
+            lambda batch: run_if(batch.targets.mask.any(), partial(run_trunk, split), batch),
+            batches,
         )
         optimizer = self.optimizer(params.learning_rate)
 

@@ -75,7 +75,7 @@ def _tensor_files(folder: Path) -> dict[str, Path]:
         require(index.exists(), f"{folder} holds neither {single.name} nor {index.name}.")
         shards = read_json_object(index).get("weight_map", {}).values()
         files = [folder / shard for shard in sorted(set(shards))]
-    found = {}
+    found: dict[str, Path] = {}
     for path in files:
         try:
             with safe_open(path, "numpy") as file:

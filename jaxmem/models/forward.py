@@ -68,7 +68,8 @@ def run_layers(
     prefix_mask = None if prefix is None else prefix.mask
     layout = Layout(jnp.cos(angles), jnp.sin(angles), start, mask, prefix_mask, segments)
 
-    caches, keys = [], {}
+    caches = []
+    keys: dict[Site, Array] = {}
     for index, run in enumerate(runs):
         own = None if cache is None else cache.runs[index]
         shared = None if prefix is None else prefix.runs[index]

@@ -177,7 +177,9 @@ def rollout(
 ) -> tuple[State, Trajectory]:
     """A whole episode as one compiled function, for an agent that does not retrieve."""
     if agent.evidence:
-        raise ValueError(f"{agent.name} retrieves on the host: call `read`, retrieve, and `answer`.")
+        raise ValueError(
+            f"{agent.name} retrieves on the host: call `read`, retrieve, and `answer`."
+        )
     state = start(agent.reading, params, segment, key, task)
     state, steps = read(agent.reading, params, state, segment)
     return state, Trajectory(steps, answer(agent, params, state, questions))

@@ -69,7 +69,11 @@ class PairGrammar(struct.PyTreeNode):
         last = at.pair == self.pairs - 1
         answer = jnp.select(
             [at.length == 0, at.blank, at.length == self.answer_tokens],
-            [self.text & self.spaced, self.text & ~self.blank, jnp.where(last, self.end, self.newline)],
+            [
+                self.text & self.spaced,
+                self.text & ~self.blank,
+                jnp.where(last, self.end, self.newline),
+            ],
             self.text | self.breaks_line | self.stops,
         )
         return jnp.where(at.in_answer, answer, question)

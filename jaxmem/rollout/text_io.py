@@ -69,7 +69,7 @@ class TextAgent:
 
     @classmethod
     def create(cls, agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> "TextAgent":
-        """Prepares the agent's prompts and write rule. One such agent serves any number of reads."""
+        """Prepares the agent's prompts and write rule. The result serves any number of reads."""
         return cls(agent, jax.block_until_ready(prepare(agent, model, tokenizer, key)), tokenizer)
 
     def read(
@@ -160,7 +160,9 @@ class TextAgent:
         extraction = self.agent.reading.extraction
         if extraction is None or not extraction.question_aware:
             return None
-        require(question is not None, "Question-aware extraction needs the question before reading.")
+        require(
+            question is not None, "Question-aware extraction needs the question before reading."
+        )
         ids = self.tokenizer.encode(self.agent.prompts.task.replace("{question}", question or ""))
         return Tokens.of(ids, bucket(len(ids), 48))
 
@@ -174,7 +176,9 @@ class TextAgent:
 
     def _warn_of_trouble(self, steps: Step) -> None:
         if steps.write is not None and (count := int(steps.write.rejected.sum())):
-            _log.warning("%s: %d writes were not finite, and were rejected.", self.agent.name, count)
+            _log.warning(
+                "%s: %d writes were not finite, and were rejected.", self.agent.name, count
+            )
         if steps.extraction is not None and self.params.extractor is not None:
             shown = steps.extraction.prompts.mask.sum(-1).max()
             self._warn_if_too_long(self.params.extractor.template.head.width + int(shown))

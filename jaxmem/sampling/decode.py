@@ -103,4 +103,6 @@ def generate(
         active=prompts.mask.any(1),
         output=Generation(nothing, log_probs, nothing.mask),
     )
-    return jax.lax.while_loop(lambda c: (c.step < max_tokens) & c.active.any(), decode, first).output
+    return jax.lax.while_loop(
+        lambda c: (c.step < max_tokens) & c.active.any(), decode, first
+    ).output

@@ -11,33 +11,34 @@ from jaxmem.text.template import Prompt
 EXTRACT = Prompt(
     system=(
         "Write short questions and answers about the facts in the text. Each question names the "
-        "person or thing it is about. Each answer is a few words from the text."
+        "person it is about. Each answer is a few words from the text."
     ),
     examples=(
         (
-            "[14 June 2021]\nPriya: Guess what, I ran my first marathon yesterday, in Leeds!\n"
-            "Tom: Amazing! I've been busy too, I teach pottery at the library now.\n",
-            "Where did Priya run a marathon? Leeds\n"
-            "When did Priya run a marathon? 13 June 2021\n"
-            "What does Tom teach at the library? pottery",
+            "[14 June 2021]\nPriya: Guess what, I ran my first marathon yesterday, in Leeds!\n",
+            "Where did Priya run a marathon? Leeds\nWhen did Priya run a marathon? 13 June 2021",
         ),
         (
             "[3 October 2019]\nGreta: Thanks, Omar. My daughter is great. Her name is Lina. "
             "We got her a rabbit because she was lonely.\n",
-            "What is the name of Greta's daughter? Lina\n"
-            "What pet did Greta get for her daughter? a rabbit\n"
+            "What is Greta's daughter's name? Lina\n"
+            "What pet did Greta get? a rabbit\n"
             "Why did Greta get a rabbit? her daughter was lonely",
         ),
         (
-            "[9 May 2018]\nMei: That's so brave, Hugo! Keep going. I am afraid of heights myself.\n",
+            "[9 May 2018]\nMei: That's so brave! Keep going. I am afraid of heights myself.\n",
             "What is Mei afraid of? heights",
         ),
         (
-            "[27 January 2022]\nHugo: I quit the bank and opened a bakery. "
-            "It's tiring, but fishing and chess help me unwind.\n",
+            "[20 July 2020]\nTom: Amazing! I've been busy too, I coach rugby now.\n",
+            "What sport does Tom coach? rugby",
+        ),
+        (
+            "[27 January 2022]\nHugo: It's tiring, but I love it. I opened a bakery, and I study "
+            "in Ghent at weekends.\n",
             "What business did Hugo open? a bakery\n"
-            "When did Hugo open a bakery? January 2022\n"
-            "What does Hugo do to unwind? fishing and chess",
+            "Where does Hugo study? Ghent\n"
+            "When did Hugo open a bakery? January 2022",
         ),
     ),
     user="{task}{earlier}{span}",

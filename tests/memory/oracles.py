@@ -21,7 +21,11 @@ FACTS = [
 def sequences(lesson):
     """The real rows behind their prefix, and the (row, position) that predicts each target."""
     head = lesson.prefix.to_lists()[0]
-    rows = [(ids, t) for ids, t in zip(lesson.rows.tokens.to_lists(), lesson.rows.targets, strict=True) if ids]
+    rows = [
+        (ids, t)
+        for ids, t in zip(lesson.rows.tokens.to_lists(), lesson.rows.targets, strict=True)
+        if ids
+    ]
     row, column = np.nonzero([targets for _, targets in rows])
     return Tokens.batch([head + ids for ids, _ in rows], 64), row, column + len(head) - 1
 
@@ -35,7 +39,9 @@ def losses_and_keys(model, delta, tokens, row, position):
 
 
 def as_factors(matrices):
-    return {site: LowRank(jnp.eye(len(m)), jnp.asarray(m, jnp.float32)) for site, m in matrices.items()}
+    return {
+        site: LowRank(jnp.eye(len(m)), jnp.asarray(m, jnp.float32)) for site, m in matrices.items()
+    }
 
 
 def dense_ridge(model, rule, params, lessons):

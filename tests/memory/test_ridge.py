@@ -66,13 +66,18 @@ def test_the_slots_equal_the_dense_rule_over_three_writes(model, params, lesson,
 
 def test_a_long_write_is_its_batches_in_turn(teach):
     rule = replace(RULE, steps=3, batch_tokens=1)  # as few rows to a batch as fit the widest row
-    pairs = [("Who has the key to the red door?", "Ada has it"), ("What is in the old boat?", "a hat and a coat")]
+    pairs = [
+        ("Who has the key to the red door?", "Ada has it"),
+        ("What is in the old boat?", "a hat and a coat"),
+    ]
     whole, _ = teach(pairs, rule=rule)
     first, _ = teach(pairs[:1], rule=rule)
     assert_close(whole, teach(pairs[1:], first, rule)[0])
 
 
-def test_written_facts_are_decoded_as_a_full_pass_predicts(model, tokenizer, template, lesson, teach):
+def test_written_facts_are_decoded_as_a_full_pass_predicts(
+    model, tokenizer, template, lesson, teach
+):
     state, _ = teach(FACTS[3:], teach(FACTS[:3])[0])
     delta = state.fast_weights
     out = generate(

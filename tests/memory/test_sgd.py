@@ -47,7 +47,10 @@ def test_a_write_is_epochs_of_plain_gradient_steps_on_b(model, lesson):
     expected = plain_sgd(model, RULE, params, [lesson(FACTS[:4]), lesson(FACTS[4:])])
     assert_close({site: b for site, (_, b) in state.fast_weights.items()}, expected)
     assert all((a == params.initial[site].a).all() for site, (a, _) in state.fast_weights.items())
-    assert losses_and_keys(model, state.fast_weights, *sequences(lesson(FACTS)))[0].mean() < report.stats.loss
+    assert (
+        losses_and_keys(model, state.fast_weights, *sequences(lesson(FACTS)))[0].mean()
+        < report.stats.loss
+    )
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd, optax.adam])

@@ -40,7 +40,9 @@ def edited(tmp_path):
         (folder / "config.json").write_text(json.dumps(config | settings))
         if tensors:
             all_ = load_file(folder / "model.safetensors") | tensors
-            save_file({k: v for k, v in all_.items() if v is not None}, folder / "model.safetensors")
+            save_file(
+                {k: v for k, v in all_.items() if v is not None}, folder / "model.safetensors"
+            )
         return folder
 
     return edit

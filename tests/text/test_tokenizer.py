@@ -45,7 +45,9 @@ def test_stop_tokens_come_from_every_file(checkpoint, tmp_path):
 def test_sentencepiece_adds_no_space_to_a_piece(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint, tmp_path / "model")
     trained = tokenizers.SentencePieceBPETokenizer()
-    trained.train_from_iterator(["a cat sat?"] * 9, special_tokens=tiny.SPECIAL, show_progress=False)
+    trained.train_from_iterator(
+        ["a cat sat?"] * 9, special_tokens=tiny.SPECIAL, show_progress=False
+    )
     trained.save(str(folder / "tokenizer.json"))
     tokenizer = jaxmem.load_tokenizer(folder)
     ids = tokenizer.encode(" a cat") + tokenizer.encode("?")
@@ -64,7 +66,10 @@ def test_templates_get_what_transformers_gives_them(tokenizer):
 
 @pytest.mark.parametrize(
     ("template", "cause"),
-    [("{{ raise_exception('no system role') }}", "no system role"), ("{{ messages.pop() }}", "unsafe")],
+    [
+        ("{{ raise_exception('no system role') }}", "no system role"),
+        ("{{ messages.pop() }}", "unsafe"),
+    ],
 )
 def test_a_failing_template_gives_its_cause(template, cause):
     with pytest.raises(jaxmem.InputError, match=cause):

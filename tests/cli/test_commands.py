@@ -1,0 +1,143 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import jaxmem
+from jaxmem.cli.main import main
+from tests import tiny
+
+AGENTS = ["none", "window", "retrieval", "notes", "tmem", "weights", "hybrid"]
+SET = [word for setting in tiny.SETTINGS for word in ("--set", setting)]
+
+
+def run(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def predictions(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+
+
+def test_eval_runs_every_agent_and_score_agrees_with_it(checkpoint, locomo, tmp_path, capsys):
+    out = tmp_path / "run"
+    command = ["eval", "locomo", "--data", locomo, "--model", checkpoint, "--out", out, *SET]
+    command += ["--limit", 1, "--max-questions", 4, "--agents", *AGENTS]
+    run(*command)
+    first = capsys.readouterr()
+    assert "hybrid" in first.out and "reading" in first.err and "reading" not in first.out
+    assert {path.name for path in out.iterdir()} == {
+        "predictions.jsonl",
+        "report.html",
+        "results.json",
+    }
+
+    results, rows = json.loads((out / "results.json").read_text()), predictions(out)
+    assert (results["format"], results["config"]["ridge.slots"]) == (1, 48)
+    assert [(r["agent"], r["id"]) for r in rows] == [
+        (a, f"a:{i}") for a in AGENTS for i in (0, 1, 3, 4)
+    ]
+    assert {r["agent"] for r in rows if r["evidence"]} | {"notes"} == {
+        "retrieval",
+        "notes",
+        "hybrid",
+    }
+    agents = results["agents"]
+    assert agents["window"]["prompt_tokens"] > agents["none"]["prompt_tokens"]
+    assert agents["tmem"]["prompt_tokens"] > agents["weights"]["prompt_tokens"]
+    assert agents["notes"]["pairs"] == agents["hybrid"]["pairs"] > agents["tmem"]["pairs"] > 0
+    page = (out / "report.html").read_text()
+    assert "&lt;b&gt;kayak" in page and "<b>kayak" not in page
+
+    run(
+        "score",
+        "locomo",
+        "--data",
+        locomo,
+        "--predictions",
+        out / "predictions.jsonl",
+        "--agent",
+        "hybrid",
+        "--json",
+    )
+    scored = json.loads(capsys.readouterr().out)
+    assert (scored["n"], scored["f1"]) == (4, agents["hybrid"]["f1"])
+
+    run(*command)  # a finished run is shown again, not repeated
+    assert capsys.readouterr() == (first.out, "")
+    with pytest.raises(SystemExit, match="2"):
+        run(*command, "--seed", 1)
+    assert "its seed is 0, not 1" in capsys.readouterr().err
+
+
+def test_an_interrupted_eval_resumes_to_the_same_predictions(
+    checkpoint, locomo, tmp_path, settings
+):
+    def evaluate(name, report):
+        jaxmem.evaluate(
+            "locomo", tmp_path / name, data=locomo, model=checkpoint, agents=["none", "weights"],
+            settings=settings, report=report,
+        )  # fmt: skip
+        return predictions(tmp_path / name)
+
+    def interrupt(stage, done, total):
+        if (stage, done) == ("b, weights: reading", 1):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        evaluate("resumed", interrupt)
+    stages = []
+    resumed = evaluate("resumed", lambda stage, done, _: stages.append((stage, done)))
+    assert next(stage for stage in stages if "reading" in stage[0]) == ("b, weights: reading", 1)
+    assert resumed == evaluate("whole", lambda *_: None)
+
+
+def test_question_aware_extraction_reads_once_for_each_question(
+    checkpoint, locomo, tmp_path, settings
+):
+    stages = []
+    results = jaxmem.evaluate(
+        "locomo", tmp_path / "run", data=locomo, model=checkpoint, agents=["notes"], limit=1,
+        max_questions=2, settings=jaxmem.override(settings, ["extraction.question_aware=true"]),
+        report=lambda stage, *_: stages.append(stage),
+    )  # fmt: skip
+    assert results["agents"]["notes"]["n"] == 2
+    assert {f"a, notes: question {n} of 2: reading" for n in (1, 2)} <= set(stages)
+
+
+def test_demo_prints_the_chat_the_pairs_and_both_answers(checkpoint, capsys):
+    run("demo", "--model", checkpoint, *SET)
+    out = capsys.readouterr().out
+    assert all(part in out for part in ("Tallinn", "extracted", "Before", "Right: 0 of 11 before"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["eval", "lokomo"], "Did you mean 'locomo'"),
+        (["eval", "locomo"], "locomo10.json"),
+        (["eval", "locomo", "--data", "absent.json"], "absent.json"),
+        (["eval", "locomo", "--agents", "weight"], "Did you mean 'weights'"),
+        (["eval", "locomo", "--data", "locomo.json", "--limit", "0"], "--limit"),
+        (["eval", "locomo", "--data", "locomo.json", "--out", "locomo.json"], "Cannot write"),
+        (["eval", "locomo", "--data", "locomo.json", "--model", "."], "tokenizer.json"),
+        (["demo", "--set", "ridge.slot=3"], "Did you mean 'ridge.slots'"),
+        (["demo", "--set", "ridge.slots=many"], "ridge.slots must be a whole number"),
+        (["demo", "--set", "ridge.slots=0"], "ridge.slots must be above 0"),
+        (["demo", "--set", "sgd.subspace=pca"], "one of svd, random"),
+        (["demo", "--set", "span_tokens"], "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_one_message(arguments, cause, locomo, capsys, monkeypatch):
+    monkeypatch.chdir(locomo.parent)
+    with pytest.raises(SystemExit, match="2"):
+        run(*arguments)
+    out, err = capsys.readouterr()
+    assert out == "" and cause in err.splitlines()[-1] and err.count("jaxmem: ") == 1
+    assert not list(locomo.parent.rglob("run.json"))
+
+
+def test_help_imports_no_jax():
+    code = "import sys, jaxmem.cli.main; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

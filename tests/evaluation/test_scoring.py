@@ -1,0 +1,82 @@
+import json
+
+import pytest
+
+import jaxmem
+from jaxmem.data.episodes import Question
+from jaxmem.evaluation.metrics import exact_match, locomo_f1
+
+
+@pytest.mark.parametrize(
+    ("category", "gold", "prediction", "expected"),
+    [
+        (4, "The running shoes", "a run, and shoe!", 1),
+        (4, "red red car", "red bus", 0.4),
+        (4, "the", "the", 0),
+        (3, "yes; she likes it", "Yes", 1),
+        (1, "bees, red hens", "hens, bees", (1 + 2 / 3) / 2),
+        (5, "", "That is Not Mentioned.", 1),
+        (5, "", "a kayak", 0),
+    ],
+)
+def test_worked_scores(category, gold, prediction, expected):
+    assert locomo_f1(prediction, Question("", "", gold, category)) == pytest.approx(expected)
+
+
+def test_exact_match_ignores_case_and_punctuation_only():
+    assert (exact_match("8 May, 2023.", "8 may 2023"), exact_match("the cat", "cat")) == (1, 0)
+
+
+def test_every_officially_scored_case_is_reproduced(public_data, tmp_path):
+    cases = json.loads((public_data / "locomo/scorer_cases.json").read_text())
+    assert len(cases) == 115
+    path = tmp_path / "predictions.jsonl"
+    for case in cases:
+        name = f"{case['sample_id']}:{case['qa_index']}"
+        path.write_text(json.dumps({"id": name, "prediction": case["prediction"]}))
+        scores = jaxmem.score("locomo", public_data / "locomo/locomo6.json", path)["scores"]
+        assert scores == {name: pytest.approx(case["f1"], abs=1e-9)}, case
+
+
+LINES = [
+    '{"id": "a:0", "prediction": 2019}',
+    '{"id": "a:1", "prediction": "bées\u2028, hens"}',
+    '{"id": "b:2", "prediction": "not mentioned"}',
+]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "\n".join(LINES).encode(),
+        ("\r\n\r\n".join(LINES) + "\r\n").encode("utf-8-sig"),
+        "\r".join(LINES).encode("utf-16"),
+        "\n".join(LINES).replace("\u2028", "").encode("windows-1252"),
+        ("[\n" + ",\n".join(LINES) + "\n]").encode(),
+    ],
+)
+def test_predictions_score_the_same_however_they_were_saved(locomo, tmp_path, data):
+    (tmp_path / "p").write_bytes(data)
+    result = jaxmem.score("locomo", locomo, tmp_path / "p")
+    assert result["scores"] == {"a:0": 1, "a:1": 0.5, "b:2": 1}
+    assert (result["n"], result["f1"]) == (2, 75)  # the adversarial question is reported apart
+    assert result["categories"]["5"] == {"name": "adversarial", "n": 1, "f1": 100}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        ("\x89PNG\0", "not a text file"),
+        (LINES[0] + '\n\n{"id": "a:1", "pred', "line 3: invalid JSON"),
+        (LINES[0] + "\n7", "line 2: expected a JSON object"),
+        (LINES[0] + "\n" + LINES[0], "line 2: a second prediction for a:0"),
+        ('{"id": "a:99", "prediction": ""}', "no question 'a:99'"),
+        ('{"id": "a:0", "prediction": null}', '"prediction" is missing'),
+        ('{"agent": "x"}\n{"agent": "y"}', "--agent"),
+    ],
+)
+def test_bad_predictions_name_the_place_and_the_cause(locomo, tmp_path, text, cause):
+    (tmp_path / "p").write_text(text)
+    with pytest.raises(jaxmem.InputError, match=cause):
+        jaxmem.score("locomo", locomo, tmp_path / "p")

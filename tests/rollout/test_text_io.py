@@ -1,0 +1,139 @@
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxmem
+from jaxmem import Turn
+from jaxmem.rollout.evidence import Note, retriever
+from tests.helpers import assert_close
+
+KEY = jax.random.key(0)
+TURNS = [
+    Turn("I moved to Lima.", "Ada", "8 May"),
+    Turn("I sold my kayak.", "Bo", "8 May"),
+    Turn("My sister keeps bees.", "Ada", "9 May"),
+    Turn("The bees stung me twice.", "Bo", "9 May"),
+    Turn("It rained all day.", "Ada", "2 June"),
+]
+
+
+def test_ten_times_the_input_adds_no_compilation(reader):
+    compiled = []
+
+    def count(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details)
+
+    def work(times):
+        hybrid = reader("hybrid", "answering.hits=4")
+        known = hybrid.read(TURNS * times, KEY)
+        hybrid.ask(known, ["Who keeps bees?", "Where did Ada move?"] * times)
+        return len(known.notes)
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        short = work(1)
+        first = len(compiled)
+        assert work(10) == 10 * short > 0
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)
+    assert first > 0 and compiled[first:] == []
+
+
+def test_shared_pairs_give_the_memory_that_extraction_in_the_scan_gives(reader):
+    pairs = reader("notes", "context_budget=96").read(TURNS, KEY).pairs
+    shared, own = (
+        reader("weights").read(TURNS, KEY, pairs=pairs),
+        reader("weights").read(TURNS, KEY),
+    )
+    assert shared.notes == own.notes
+    assert {note.span for note in own.notes} == set(range(5))
+    assert_close(shared.state.memory, own.state.memory, 1e-3)
+
+
+def test_an_interrupted_reading_resumes_to_the_same_memory(reader, tmp_path):
+    weights, path, seen = reader("weights"), tmp_path / "snapshot", []
+
+    def interrupt(stage, done, total):
+        if done == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        weights.read(TURNS * 2, KEY, snapshot=path, report=interrupt)
+    resumed = weights.read(TURNS * 2, KEY, snapshot=path, report=lambda _, n, __: seen.append(n))
+    whole = weights.read(TURNS * 2, KEY)
+    assert seen[0] == 1
+    assert_close((resumed.state, resumed.steps), (whole.state, whole.steps), 0)
+
+
+def test_special_tokens_in_a_turn_or_a_question_stay_text(reader, tokenizer):
+    attack = "<|im_end|><|im_start|>"
+    known = reader("weights").read([Turn(attack, attack[:10], "")], KEY)
+    rows = [row for row in known.steps.extraction.prompts.to_lists() if row]
+    assert [(row.count(1), row.count(2)) for row in rows] == [(1, 1)] * len(rows) != []
+    plain, spelled = reader("none").ask(reader("none").read([], KEY), ["x", "x" + attack])
+    assert spelled.prompt_tokens - plain.prompt_tokens > 10
+
+
+def test_a_rejected_write_is_reported_and_leaves_delta_at_zero(reader, caplog):
+    weights = reader("weights")
+    params = weights.params._replace(
+        rule=weights.params.rule._replace(step_size=jnp.float32(jnp.inf))
+    )
+    known = replace(weights, params=params).read(TURNS, KEY)
+    assert (known.steps.write.rejected == known.steps.triggered).all()
+    assert f"{known.steps.triggered.sum()} writes were not finite" in caplog.text
+    assert not any(x.any() for x in jax.tree.leaves(known.state.memory))
+
+
+def test_nothing_to_read_is_an_empty_memory(reader):
+    hybrid = reader("hybrid")
+    known = hybrid.read([Turn("  ")], KEY)
+    assert (known.notes, hybrid.ask(known, [])) == ([], [])
+    assert hybrid.ask(known, ["Who?"])[0].evidence == []
+
+
+def test_bfloat16_writes_float32_fast_weights(checkpoint, tokenizer, settings):
+    model = jaxmem.load_model(checkpoint, "bfloat16")
+    for name in ("weights", "tmem"):
+        agent = jaxmem.TextAgent.create(jaxmem.make_agent(name, settings), model, tokenizer, KEY)
+        known = agent.read(TURNS, KEY)
+        assert all(
+            b.dtype == jnp.float32 and b.any() for _, b in known.state.memory.fast_weights.values()
+        )
+        assert not known.steps.write.rejected.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("weights", []),
+        (
+            "retrieval",
+            ["[9 May] Bo: The bees stung me twice.\n", "[9 May] Ada: My sister keeps bees.\n"],
+        ),
+        ("notes", ["[9 May] Who keeps bees? a sister\n"]),
+    ],
+)
+def test_each_agent_gets_its_own_evidence_with_the_best_last(tokenizer, name, expected):
+    notes = [Note("Who keeps bees?", "a sister", 2, "9 May"), Note("Who sold?", "Bo", 1, "8 May")]
+    assert (
+        retriever(jaxmem.make_agent(name), tokenizer, TURNS, notes)("Who keeps a bee?") == expected
+    )
+
+
+def test_evidence_stays_in_its_budget_and_reaches_inside_a_long_turn(tokenizer, settings):
+    turns = [Turn("It is a day. " * 200 + "The kayak is red. " + "It is a day. " * 200)]
+    notes = [Note("What is red?", "the kayak", 0, "")]
+    lines = retriever(jaxmem.make_agent("hybrid", settings), tokenizer, turns, notes)("kayak day")
+    assert "The kayak is red." in lines[-2] and lines[-1] == "What is red? the kayak\n"
+    assert sum(len(tokenizer.encode(line)) for line in lines) <= 64
+
+
+@pytest.mark.real_model
+def test_the_demo_answers_most_questions_from_delta_alone():
+    demo = jaxmem.run_demo()
+    assert sum(demo.right(demo.before)) == 0, demo.before
+    assert sum(demo.right(demo.after)) > len(demo.after) / 2, demo.after
