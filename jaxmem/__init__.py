@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from jaxmem.rollout.text_io import TextAgent as TextAgent
     from jaxmem.settings import override as override
     from jaxmem.text.tokenizer import load_tokenizer as load_tokenizer
+    from jaxmem.tokens import Tokens as Tokens
 
 _HOMES = {
     "InputError": "errors",
     "Settings": "rollout.agents",
     "TextAgent": "rollout.text_io",
+    "Tokens": "tokens",
     "Turn": "data.episodes",
     "evaluate": "evaluation.runner",
     "load_model": "models.checkpoint",

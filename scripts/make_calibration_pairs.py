@@ -3,7 +3,7 @@
     python scripts/make_calibration_pairs.py      # needs the `peers` extra
 
 They are sampled from SmolLM2-360M-Instruct. Only their variety matters: many answers are wrong,
-and none is ever used as a target.
+and none is ever used as a target. One distasteful pair was removed from the bundled file.
 """
 
 import json

@@ -1,5 +1,6 @@
 """Finding a checkpoint: a local folder, or a Hugging Face id to download."""
 
+from functools import partialmethod
 from pathlib import Path
 
 from jaxmem.errors import InputError, require
@@ -18,10 +19,16 @@ def checkpoint_folder(model: str | Path, *, weights: bool) -> Path:
     require(not path.exists(), f"{path} is a file. Name the folder that holds config.json.")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Late(tqdm):
+        """No bar for files that are already in the cache."""
+
+        __init__ = partialmethod(tqdm.__init__, delay=2)
 
     patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
     try:
-        return Path(snapshot_download(str(model), allow_patterns=patterns))
+        return Path(snapshot_download(str(model), allow_patterns=patterns, tqdm_class=Late))
     except Exception as error:  # the hub's client and its HTTP library share no base class
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(

@@ -66,7 +66,9 @@ def attend(
     if time <= QUERY_BLOCK:
         mixed = _attend_block(grouped, slots, own, prefix, layout)
     else:
-        # Without the checkpoint a backward pass would keep every block's scores.
+        # Without the checkpoint a backward pass would keep every block's scores. Without the
+        # barrier it would keep every block's mask, which a scan over layers hoists as a constant.
+        grouped, slots = jax.lax.optimization_barrier((grouped, slots))
         block = jax.checkpoint(lambda x: _attend_block(x[0], x[1], own, prefix, layout))
         blocks = jax.lax.map(block, in_batches((grouped, slots), QUERY_BLOCK))
         mixed = rearrange(blocks, "blocks t ... -> (blocks t) ...")[:time]

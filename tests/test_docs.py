@@ -1,0 +1,55 @@
+"""Runs the examples of the README and the manual, with the tiny model in place of any download."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import jaxmem
+from jaxmem.cli.main import main
+from jaxmem.settings import flatten
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    """Blocks marked `console` are the long runs behind the results, and are not run here."""
+    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
+def test_the_examples_run(page, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: checkpoint)
+    monkeypatch.chdir(tmp_path)
+    tiny.write_locomo(tmp_path / "locomo10.json")
+    names = {}
+    for language, code in examples(page):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+            continue
+        for program, *arguments in (shlex.split(line, True) for line in code.splitlines()):
+            if program == "jaxmem":
+                main(arguments)
+            elif program == "make":
+                assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
+
+
+def test_the_settings_page_gives_every_default():
+    rows = re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
+    listed = {key: tomllib.loads(f"value = {text}")["value"] for key, text in rows}
+    assert listed == {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in flatten(jaxmem.Settings()).items()
+        if not re.match(r"prompts\.|\w+\.sampler\.", key)
+    }
