@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-real test-peers lint
+.PHONY: demo test test-slow test-real test-peers notebooks lint
 
 demo: $(VENV)/.installed  ## Read a chat into fast weights and answer from them
 	$(BIN)/jaxmem demo
 
 test: $(VENV)/.installed-dev  ## The quick tests: no download, no torch
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+test-slow: $(VENV)/.installed-dev  ## The manual's examples, and the tests that compile for long
+	$(BIN)/pytest -q -n 2 -m slow
 
 test-real: $(VENV)/.installed-dev  ## The tests on real SmolLM2 checkpoints
 	$(BIN)/pytest -q -m real_model
@@ -18,6 +21,9 @@ test-peers:  ## The comparisons with transformers, in an environment of their ow
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q $(TORCH) -e '.[dev,peers]'
 	$(VENV)/bin/pytest -q -m peers
+
+notebooks: $(VENV)/.installed-dev  ## Run the tutorials
+	$(BIN)/jupyter execute notebooks/*.ipynb
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

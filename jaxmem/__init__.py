@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from jaxmem.errors import InputError as InputError
     from jaxmem.evaluation.runner import evaluate as evaluate
     from jaxmem.evaluation.scoring import score as score
+    from jaxmem.memory.chain import quiz as quiz
+    from jaxmem.memory.chain import write_all as write_all
+    from jaxmem.memory.unrolling import Unrolling as Unrolling
     from jaxmem.models.checkpoint import load_model as load_model
     from jaxmem.models.forward import logits as logits
     from jaxmem.rollout.agents import Settings as Settings
@@ -21,21 +24,28 @@ if TYPE_CHECKING:
     from jaxmem.settings import override as override
     from jaxmem.text.tokenizer import load_tokenizer as load_tokenizer
     from jaxmem.tokens import Tokens as Tokens
+    from jaxmem.training.config import Training as Training
+    from jaxmem.training.trainer import train as train
 
 _HOMES = {
     "InputError": "errors",
     "Settings": "rollout.agents",
     "TextAgent": "rollout.text_io",
     "Tokens": "tokens",
+    "Training": "training.config",
     "Turn": "data.episodes",
+    "Unrolling": "memory.unrolling",
     "evaluate": "evaluation.runner",
     "load_model": "models.checkpoint",
     "load_tokenizer": "text.tokenizer",
     "logits": "models.forward",
     "make_agent": "rollout.agents",
     "override": "settings",
+    "quiz": "memory.chain",
     "run_demo": "demo",
     "score": "evaluation.scoring",
+    "train": "training.trainer",
+    "write_all": "memory.chain",
 }
 __all__ = list(_HOMES)
 

@@ -54,7 +54,8 @@ def run_demo(
     reader = TextAgent.create(agent, decoder, tokenizer, key)
     learned = reader.read(episode.turns, key, report=report)
 
-    empty = learned.state._replace(memory=settings.ridge.init(decoder, reader.params.rule))
+    rule = getattr(settings, settings.rule)
+    empty = learned.state._replace(memory=rule.init(decoder, reader.params.rule))
     report("answering without Δ", 0, 1)
     before = reader.ask(replace(learned, state=empty), questions)
     report("answering with Δ", 0, 1)

@@ -19,9 +19,16 @@ def require_positive(settings: object, *names: str) -> None:
         require(value > 0, f"{name} must be above 0, but is {value}.")
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not one of `known`, with the nearest one that is."""
+def unknown(kind: str, name: str, known: Iterable[str], likely: Iterable[str] = ()) -> InputError:
+    """The error for a name that is not one of `known`, with the nearest one that is.
+
+    Unless it is a slip of a letter or two, one of `likely` is offered first.
+    """
     names = list(known)
-    nearest = difflib.get_close_matches(name, names, n=1)
+    nearest = (
+        difflib.get_close_matches(name, names, n=1, cutoff=0.8)
+        or difflib.get_close_matches(name, list(likely), n=1, cutoff=0)
+        or difflib.get_close_matches(name, names, n=1)
+    )
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")

@@ -1,71 +1,117 @@
-"""Changing a tree of frozen dataclasses by dotted keys, as `--set KEY=VALUE` does."""
+"""Changing a tree of frozen dataclasses by dotted keys, from `KEY=VALUE` strings or a TOML file."""
 
 import dataclasses
+import json
 import math
+import pkgutil
+import sys
 import tomllib
 import typing
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NewType, TypeVar
 
 from jaxmem.errors import InputError, require, unknown
+from jaxmem.host.files import read_text
 
 T = TypeVar("T")
+Location = NewType("Location", str)
+"""A setting that may name a file. In a TOML file, a relative one is looked for beside it first."""
+NOWHERE = Location("")
 
 
-def _hints(settings: Any) -> dict[str, Any]:
-    """The fields that text can set: all but the functions."""
+def _leaves(settings: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted key, type and value of each setting."""
     hints = typing.get_type_hints(type(settings))
-    return {name: hint for name, hint in hints.items() if typing.get_origin(hint) is not Callable}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from _leaves(value, f"{path}{field.name}.")
+        else:
+            yield path + field.name, hints[field.name], value
 
 
 def flatten(settings: Any) -> dict[str, Any]:
-    """Every setting's value by its dotted key."""
-    flat: dict[str, Any] = {}
-    for name in _hints(settings):
-        value = getattr(settings, name)
-        if dataclasses.is_dataclass(value):
-            flat |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
-        else:
-            flat[name] = value
-    return flat
+    """Every setting's value by its dotted key. A function is given as `module:name`."""
+    return {key: _name(value) if callable(value) else value for key, _, value in _leaves(settings)}
 
 
-def override(settings: T, assignments: Iterable[str]) -> T:
-    """Applies `KEY=VALUE` strings together. A value is TOML, and a string needs no quotes."""
-    known, texts = flatten(settings), {}
+def _name(function: Any) -> str:
+    module, name = function.__module__, getattr(function, "__name__", type(function).__name__)
+    package = module.partition(".")[0]
+    exported = getattr(sys.modules.get(package), name, None) is function
+    return f"{package if exported else module}:{name}"
+
+
+def to_toml(settings: Any) -> str:
+    values = flatten(settings).items()
+    return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values)
+
+
+def override(settings: T, assignments: Iterable[str] = (), file: str | Path | None = None) -> T:
+    """Applies a TOML file and, over it, `KEY=VALUE` strings, and checks the result as a whole.
+
+    A value is TOML, and a string needs no quotes.
+    """
+    require(not isinstance(assignments, str), "Pass a list of KEY=VALUE strings, not one string.")
+    hints = {key: hint for key, hint, _ in _leaves(settings)}
+    values = {} if file is None else _from_file(Path(file), hints)
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         require(bool(equals), f"Write a setting as KEY=VALUE, not {assignment!r}.")
-        if key.strip() not in known:
-            raise unknown("setting", key.strip(), known)
-        texts[key.strip()] = text
-    return _replace(settings, texts, "")
+        key = key.strip()
+        values[key] = _checked(key, _parse(text, hints.get(key)), hints)
+    return _replace(settings, values, "")
 
 
-def _replace(settings: Any, texts: Mapping[str, str], path: str) -> Any:
+def _from_file(path: Path, hints: Mapping[str, Any]) -> dict[str, Any]:
+    def dotted(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in table.items():
+            if isinstance(value, dict):
+                yield from dotted(value, f"{prefix}{key}.")
+            else:
+                yield prefix + key, value
+
+    text = read_text(path)
+    try:
+        values = {key: _checked(key, v, hints) for key, v in dotted(tomllib.loads(text), "")}
+    except (tomllib.TOMLDecodeError, InputError) as error:
+        raise InputError(f"{path}: {error}") from error
+    for key, value in values.items():
+        if hints[key] is Location and value and (path.parent / value).exists():
+            values[key] = str((path.parent / value).resolve())
+    return values
+
+
+def _replace(settings: Any, values: Mapping[str, Any], path: str) -> Any:
     changes = {}
-    for name, hint in _hints(settings).items():
-        if dataclasses.is_dataclass(value := getattr(settings, name)):
-            changes[name] = _replace(value, texts, f"{path}{name}.")
-        elif (key := path + name) in texts:
-            changes[name] = _parse(texts[key], hint, key)
+    for field in dataclasses.fields(settings):
+        if dataclasses.is_dataclass(value := getattr(settings, field.name)):
+            changes[field.name] = _replace(value, values, f"{path}{field.name}.")
+        elif (key := path + field.name) in values:
+            changes[field.name] = values[key]
     try:
         return dataclasses.replace(settings, **changes)
     except InputError as error:
         raise InputError(f"{path}{error}") from error
 
 
-def _parse(text: str, hint: Any, key: str) -> Any:
+def _parse(text: str, hint: Any) -> Any:
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = {"True": True, "False": False}.get(text, text)
-    if hint is str and not isinstance(value, str):
-        value = text
+    return text if hint in (str, Location) and not isinstance(value, str) else value
+
+
+def _checked(key: str, value: Any, hints: Mapping[str, Any]) -> Any:
+    if key not in hints:
+        misplaced = [known for known in hints if known.split(".")[-1] == key.split(".")[-1]]
+        raise unknown("setting", key, hints, misplaced)
     try:
-        return _convert(value, hint)
+        return _convert(value, hints[key])
     except TypeError:
-        raise InputError(f"{key} must be {_describe(hint)}, not {text!r}.") from None
+        raise InputError(f"{key} must be {_describe(hints[key])}, not {value!r}.") from None
 
 
 def _convert(value: Any, hint: Any) -> Any:
@@ -74,17 +120,28 @@ def _convert(value: Any, hint: Any) -> Any:
         hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
         if len(hints) == len(value):
             return tuple(map(_convert, value, hints))
+    elif origin is Callable:
+        try:
+            if callable(function := pkgutil.resolve_name(value)):
+                return function
+        except (ImportError, AttributeError, ValueError):
+            pass
     elif hint is float:
         if type(value) in (int, float) and math.isfinite(value):
             return float(value)
-    elif type(value) is hint or (origin is Literal and value in arguments):
+    elif type(value) is (str if hint is Location else hint) or (
+        origin is Literal and value in arguments
+    ):
         return value
     raise TypeError
 
 
 def _describe(hint: Any) -> str:
-    if typing.get_origin(hint) is Literal:
+    origin = typing.get_origin(hint)
+    if origin is Literal:
         return "one of " + ", ".join(typing.get_args(hint))
-    if typing.get_origin(hint) is tuple:
+    if origin is tuple:
         return f"a list in square brackets, each item {_describe(typing.get_args(hint)[0])}"
-    return {int: "a whole number", float: "a number", bool: "true or false", str: '"text"'}[hint]
+    if origin is Callable:
+        return "a function that can be imported, written as module:name"
+    return {int: "a whole number", float: "a number", bool: "true or false"}.get(hint, '"text"')

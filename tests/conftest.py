@@ -12,6 +12,11 @@ hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
+# The tests' time goes on compiling, so the quick ones compile without optimising.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    )
 # Compare at float32's precision on any device.
 jax.config.update("jax_default_matmul_precision", "highest")
 

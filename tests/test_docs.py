@@ -17,10 +17,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    """Blocks marked `console` are the long runs behind the results, and are not run here."""
+    """Blocks marked `console` are long runs, which CI or the experiments make."""
     return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 def test_the_examples_run(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: checkpoint)
@@ -45,11 +46,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
 
 
-def test_the_settings_page_gives_every_default():
-    rows = re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
-    listed = {key: tomllib.loads(f"value = {text}")["value"] for key, text in rows}
-    assert listed == {
+def test_the_manual_gives_every_default():
+    text = (ROOT / "docs/settings.md").read_text() + (ROOT / "docs/training.md").read_text()
+    rows = re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", text, re.MULTILINE)
+    assert {key: tomllib.loads(f"value = {value}")["value"] for key, value in rows} == {
         key: list(value) if isinstance(value, tuple) else value
-        for key, value in flatten(jaxmem.Settings()).items()
-        if not re.match(r"prompts\.|\w+\.sampler\.", key)
+        for key, value in flatten(jaxmem.Training()).items()
+        if not re.match(r"prompts\.|learn\.|\w+\.sampler\.", key)
     }

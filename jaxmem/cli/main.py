@@ -16,7 +16,7 @@ Assignments = Annotated[
     tyro.conf.UseAppendAction[tuple[str, ...]],
     tyro.conf.arg(metavar="KEY=VALUE", help="Change a setting. May be given many times."),
 ]
-BenchmarkName = Annotated[str, tyro.conf.arg(metavar="BENCHMARK", help="locomo")]
+BenchmarkName = Annotated[str, tyro.conf.arg(metavar="BENCHMARK", help="recall, squad or locomo")]
 
 
 def demo(model: str = DEFAULT_MODEL, seed: int = 0, set: Assignments = ()) -> None:
@@ -42,9 +42,11 @@ def evaluate(
     benchmark: BenchmarkName,
     /,
     out: Path | None = None,
+    config: Path | None = None,
     data: Path | None = None,
     model: str = DEFAULT_MODEL,
     agents: tuple[str, ...] = ("hybrid",),
+    control: bool = False,
     limit: int | None = None,
     max_questions: int | None = None,
     seed: int = 0,
@@ -54,10 +56,12 @@ def evaluate(
 
     Args:
         out: The folder for the results. Without it, runs/BENCHMARK.
-        data: The benchmark's file.
+        config: A TOML file of settings, such as the settings.toml of a training run.
+        data: The benchmark's file. recall has none.
         model: A Hugging Face id or a folder.
         agents: Any of none, window, retrieval, notes, tmem, weights and hybrid.
-        limit: Take the first so many episodes.
+        control: Also run each agent with a memory of unrelated text.
+        limit: Take the first so many episodes. For recall, generate so many.
         max_questions: Sample so many questions from each episode.
         seed: Seeds all sampling, of questions too.
     """
@@ -67,7 +71,7 @@ def evaluate(
     from jaxmem.rollout.agents import Settings
     from jaxmem.settings import override
 
-    settings, out = override(Settings(), set), out or Path("runs", benchmark)
+    settings, out = override(Settings(), set, config), out or Path("runs", benchmark)
     with show_progress() as report:
         results = evaluate(
             benchmark,
@@ -75,6 +79,7 @@ def evaluate(
             data=data,
             model=model,
             agents=agents,
+            control=control,
             limit=limit,
             max_questions=max_questions,
             settings=settings,
@@ -87,28 +92,67 @@ def evaluate(
 def score(
     benchmark: BenchmarkName,
     /,
-    data: Path,
     predictions: Path,
+    data: Path | None = None,
     agent: str | None = None,
     json: bool = False,
+    limit: int | None = None,
+    seed: int = 0,
+    set: Assignments = (),
 ) -> None:
     """Score a file of predictions with a benchmark's official metric.
 
     Args:
-        data: The benchmark's file.
+        data: The benchmark's file. recall has none.
         predictions: JSON Lines of id and prediction.
         agent: Whose predictions to score, if the file holds several agents'.
         json: Print JSON, with the score of each prediction.
+        limit: For recall, the run's --limit.
+        seed: For recall, the run's --seed.
     """
     from jaxmem.evaluation.scoring import score
+    from jaxmem.rollout.agents import Settings
+    from jaxmem.settings import override
 
-    scores = score(benchmark, data, predictions, agent=agent)
+    settings = override(Settings(), set)
+    scores = score(
+        benchmark, predictions, data=data, agent=agent, limit=limit, settings=settings, seed=seed
+    )
     if json:
         print(json_module.dumps(scores))
     else:
         from jaxmem.cli.printing import print_scores
 
         print_scores(scores)
+
+
+def train(
+    config: Annotated[Path, tyro.conf.arg(metavar="CONFIG.toml")],
+    /,
+    out: Path | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    set: Assignments = (),
+) -> None:
+    """Train a write rule or a model. Run the same command again to resume.
+
+    Args:
+        config: The training configuration.
+        out: The folder for the run. Without it, runs/CONFIG.
+        steps: Stop after this step. The learning rate still follows the configuration's steps.
+        seed: In place of the configuration's.
+    """
+    from jaxmem.cli.printing import print_training
+    from jaxmem.host.progress import show_progress
+    from jaxmem.settings import override
+    from jaxmem.training.config import Training
+    from jaxmem.training.trainer import train
+
+    training = override(Training(), [*set, *[f"seed={seed}"] * (seed is not None)], config)
+    out = out or Path("runs", config.stem)
+    with show_progress() as report:
+        result = train(training, out, steps=steps, report=report)
+    print_training(result, out)
 
 
 class _Warnings(logging.Handler):
@@ -123,7 +167,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger.handlers, logger.propagate = [_Warnings()], False
     try:
         tyro.extras.subcommand_cli_from_dict(
-            {"demo": demo, "eval": evaluate, "score": score},
+            {"demo": demo, "eval": evaluate, "score": score, "train": train},
             prog="jaxmem",
             description="Memory in a language model's weights.",
             args=arguments,

@@ -61,38 +61,49 @@ def print_demo(demo: "Demo") -> None:
 
 
 def _interval(scores: dict[str, Any]) -> str | None:
-    return scores["f1_interval"] and "{:.1f}-{:.1f}".format(*scores["f1_interval"])
+    return scores["f1_interval"] and "{:.1f} to {:.1f}".format(*scores["f1_interval"])
 
 
 def print_results(results: dict[str, Any], out: Path) -> None:
     agents = results["agents"]
+
+    def row(name: str, a: dict[str, Any]) -> list[object]:
+        costs = round(a["prompt_tokens"]), round(a["seconds"])
+        return [name, a["n"], a["f1"], _interval(a), a["em"], a["contains"], *costs]
+
     _print_table(
         f"{results['benchmark']}, {results['model']}",
-        ["Agent", "n", "F1", "95% interval", "EM", "Prompt tokens", "Seconds"],
-        [
-            (
-                name,
-                a["n"],
-                a["f1"],
-                _interval(a),
-                a["em"],
-                round(a["prompt_tokens"]),
-                round(a["seconds"]),
-            )
-            for name, a in agents.items()
-        ],
+        ["Agent", "n", "F1", "95% interval", "EM", "Contains", "Tokens", "Seconds"],
+        [row(name, a) for name, a in agents.items()],
     )
-    categories = next(iter(agents.values()))["categories"]
-    _print_table(
-        "F1 by category:",
-        ["Agent", *(f"{number} {c['name']}\nn = {c['n']}" for number, c in categories.items())],
-        [(name, *(c["f1"] for c in a["categories"].values())) for name, a in agents.items()],
-    )
+    if categories := next(iter(agents.values()))["categories"]:
+        _print_table(
+            "By category, F1 / contains the answer:",
+            ["Agent", *(f"{number} {c['name']}\nn = {c['n']}" for number, c in categories.items())],
+            [
+                (name, *(f"{c['f1']:.0f} / {c['contains']:.0f}" for c in a["categories"].values()))
+                for name, a in agents.items()
+            ],
+        )
+    for name, a in agents.items():
+        if (gain := a.get("over_control")) and gain["f1"] is not None:
+            print(f"{name} over its control: {gain['f1']:+.1f} F1 ({_interval(gain)}).")
     print(f"Peak memory {results['peak_memory_bytes'] / 1e9:.1f} GB. The results are in {out}.")
 
 
 def print_scores(scores: dict[str, Any]) -> None:
-    rows = [
-        (f"{number} {c['name']}", c["n"], c["f1"]) for number, c in scores["categories"].items()
-    ]
-    _print_table("", ["Category", "n", "F1"], [*rows, ("headline", scores["n"], scores["f1"])])
+    parts = {f"{number} {c['name']}": c for number, c in scores["categories"].items()}
+    rows = [(name, c["n"], c["f1"], c["em"]) for name, c in (parts | {"headline": scores}).items()]
+    _print_table("", ["Category", "n", "F1", "EM"], rows)
+
+
+def print_training(result: dict[str, Any], out: Path) -> None:
+    if held_out := result["held_out"]:
+        columns = [key for key in held_out[0] if key not in ("step", "seconds")]
+        _print_table(
+            "Held out:",
+            ["step", *columns],
+            [(line["step"], *(line[c] and f"{line[c]:.4g}" for c in columns)) for line in held_out],
+        )
+    skipped = f", {result['skipped']} of them skipped" * bool(result["skipped"])
+    print(f"{result['step']} steps{skipped}. The results are in {out}.")

@@ -10,6 +10,8 @@ class Turn:
     text: str
     speaker: str = ""
     time: str = ""
+    pair: tuple[str, str] | None = None
+    """A ready question and answer, which is written in place of extracted ones."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Question:
     text: str
     answer: str
     category: int = 0
+    aliases: tuple[str, ...] = ()
+    """Other right answers."""
+    groups: tuple[str, ...] = ()
+    """Finer parts of the benchmark that it is also reported in."""
 
 
 @dataclass(frozen=True)
@@ -27,3 +33,5 @@ class Episode:
     id: str
     turns: tuple[Turn, ...]
     questions: tuple[Question, ...]
+    unrelated: tuple[Turn, ...] = ()
+    """What a control reads instead: text of the same kind that answers none of the questions."""

@@ -1,11 +1,16 @@
 """Cutting turns into spans, on the host."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
+import numpy as np
+
+from jaxmem.batching import take
 from jaxmem.data.episodes import Turn
 from jaxmem.envs.stream import StreamShape
 from jaxmem.errors import require
+from jaxmem.memory.rows import Pairs, encode_pairs
 from jaxmem.text.tokenizer import Tokenizer
 
 _LEAST_ROOM = 4  # tokens of text that must fit beside a date and a name
@@ -15,6 +20,8 @@ class Span(NamedTuple):
     ids: list[int]
     time: str
     """Of its last turn."""
+    pairs: tuple[tuple[str, str], ...] = ()
+    """The ready pairs of the turns that end in it."""
 
 
 def cut_spans(turns: Iterable[Turn], tokenizer: Tokenizer, shape: StreamShape) -> list[Span]:
@@ -41,10 +48,21 @@ def cut_spans(turns: Iterable[Turn], tokenizer: Tokenizer, shape: StreamShape) -
             line = name + piece + newline
             added = line if spans and spans[-1].time == turn.time else date + line
             if shape.join_turns and spans and len(spans[-1].ids) + len(added) <= limit:
-                spans[-1] = Span(spans[-1].ids + added, turn.time)
+                spans[-1] = Span(spans[-1].ids + added, turn.time, spans[-1].pairs)
             else:
                 spans.append(Span(date + line, turn.time))
+        if turn.pair:
+            spans[-1] = spans[-1]._replace(pairs=(*spans[-1].pairs, turn.pair))
     return spans
+
+
+def ready_pairs(spans: Sequence[Span], tokenizer: Tokenizer) -> Pairs:
+    """The spans' own pairs, as [spans, pairs_per_span] in numpy."""
+    flat = jax.device_get(encode_pairs(tokenizer, [pair for span in spans for pair in span.pairs]))
+    counts = np.array([len(span.pairs) for span in spans])
+    real = np.arange(counts.max()) < counts[:, None]
+    table = take(flat, np.maximum(real.cumsum().reshape(real.shape) - 1, 0)).where(real)
+    return table._replace(sources=np.indices(real.shape, np.int32)[0])
 
 
 def split_tokens(ids: list[int], tokenizer: Tokenizer, room: int) -> Iterator[list[int]]:

@@ -41,11 +41,12 @@ class StreamShape(NamedTuple):
     context_budget: int
     span_tokens: int
     join_turns: bool = False
+    context_spans: int = 0
 
     @property
     def spans(self) -> int:
-        """The most in the context: enough to fill its budget with spans that are half full."""
-        return 2 * self.context_budget // self.span_tokens - 1
+        """The most in the context: by default, enough to fill it with spans that are half full."""
+        return self.context_spans or 2 * self.context_budget // self.span_tokens - 1
 
 
 def plan_steps(lengths: Sequence[int], shape: StreamShape) -> list[list[int]]:

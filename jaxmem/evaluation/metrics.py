@@ -22,9 +22,32 @@ def token_f1(predicted: Sequence[str], gold: Sequence[str]) -> float:
     return 2 * shared / (len(predicted) + len(gold)) if shared else 0.0
 
 
-def exact_match(prediction: str, gold: str) -> float:
+def exact_match(prediction: str, question: Question) -> float:
     """TMEM's: equal after lower-casing and removing punctuation."""
-    return float(_plain(prediction).split() == _plain(gold).split())
+    return float(_plain(prediction).split() == _plain(question.answer).split())
+
+
+def _squad_words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", _plain(text)).split()
+
+
+def _golds(question: Question) -> list[list[str]]:
+    return [_squad_words(gold) for gold in (question.answer, *question.aliases)]
+
+
+def squad_f1(prediction: str, question: Question) -> float:
+    """SQuAD's official score: against the best answer, without case, punctuation or articles."""
+    return max(token_f1(_squad_words(prediction), gold) for gold in _golds(question))
+
+
+def squad_exact_match(prediction: str, question: Question) -> float:
+    return float(_squad_words(prediction) in _golds(question))
+
+
+def contains(prediction: str, question: Question) -> float:
+    """An answer's words are in the prediction, in a row. Unlike F1, it does not pay to be brief."""
+    said = f" {' '.join(_squad_words(prediction))} "
+    return float(any(gold and f" {' '.join(gold)} " in said for gold in _golds(question)))
 
 
 def locomo_f1(prediction: str, question: Question) -> float:

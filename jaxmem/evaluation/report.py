@@ -17,12 +17,28 @@ _PAGE = """<!doctype html>
 </style>
 <h1>{{ benchmark }}, with {{ model }}</h1>
 <table>
-  <tr><th>Agent<th>Questions<th>F1<th>Exact match<th>Prompt tokens<th>Seconds
+  <tr><th>Agent<th>Questions<th>F1<th>Exact match<th>Contains<th>Prompt tokens<th>Seconds
   {% for name, a in agents.items() %}
   <tr><td>{{ name }}<td>{{ a.n }}<td>{{ a.f1|round(1) }}<td>{{ a.em|round(1) -}}
-    <td>{{ a.prompt_tokens|round|int }}<td>{{ a.seconds|round|int }}</tr>
+    <td>{{ a.contains|round(1) }}<td>{{ a.prompt_tokens|round|int -}}
+    <td>{{ a.seconds|round|int }}</tr>
   {% endfor %}
 </table>
+{% set first = agents.values()|first %}
+{% if first.categories %}
+<h2>F1 / contains the answer</h2>
+<table>
+  <tr><th><th>Questions{% for name in agents %}<th>{{ name }}{% endfor %}</tr>
+  {% for kind in ("categories", "groups") %}
+  {% for key, part in first[kind].items() %}
+  <tr><td>{{ key }} {{ part.name }}<td>{{ part.n -}}
+    {% for a in agents.values() -%}
+    <td>{{ a[kind][key].f1|round(1) }} / {{ a[kind][key].contains|round(1) -}}
+    {% endfor %}</tr>
+  {% endfor %}
+  {% endfor %}
+</table>
+{% endif %}
 <h2>Questions</h2>
 {% for rows in questions %}
 <details>

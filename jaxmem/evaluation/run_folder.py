@@ -24,11 +24,11 @@ class RunFolder:
     def open(self, header: dict[str, Any]) -> dict[str, Any] | None:
         """Starts or resumes the run that `header` describes. If it is finished, its results."""
         results, started = self.path / "results.json", self.scratch / "run.json"
-        header = json.loads(json.dumps({"format": FORMAT} | header))
+        header = {"format": FORMAT} | header
         for path in (results, started):
             if path.exists():
                 stored = read_json_object(path)
-                self._require_same(stored, header)
+                require_same_run(self.path, stored, header)
                 return stored if path == results else None
         for name in ("predictions.jsonl", "report.html", self.scratch.name):
             require(
@@ -53,16 +53,19 @@ class RunFolder:
         shutil.rmtree(self.scratch)
         return json.loads(text)
 
-    def _require_same(self, stored: dict[str, Any], header: dict[str, Any]) -> None:
-        def flat(run: dict[str, Any]) -> dict[str, Any]:
-            config = run.get("config")
-            named = {key: run.get(key) for key in header if key != "config"}
-            return named | (config if isinstance(config, dict) else {})
 
-        old = flat(stored)
-        for key, value in flat(header).items():
-            require(
-                old.get(key) == value,
-                f"{self.path} holds another run: its {key} is {old.get(key)!r}, not {value!r}. "
-                "Choose another --out.",
-            )
+def require_same_run(folder: Path, stored: dict[str, Any], header: dict[str, Any]) -> None:
+    """Names the first key of `header`, or of its `config`, that the stored run differs in."""
+
+    def flat(run: dict[str, Any]) -> dict[str, Any]:
+        config = run.get("config")
+        named = {key: run.get(key) for key in header if key != "config"}
+        return named | (config if isinstance(config, dict) else {})
+
+    old = flat(stored)
+    for key, value in flat(json.loads(json.dumps(header))).items():
+        require(
+            old.get(key) == value,
+            f"{folder} holds another run: its {key} is {old.get(key)!r}, not {value!r}. "
+            "Choose another --out.",
+        )

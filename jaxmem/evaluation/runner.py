@@ -1,33 +1,43 @@
 """`evaluate`: agents on a benchmark, from its data file to a folder of results."""
 
-import hashlib
 import json
 import shutil
 import sys
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmem.data.episodes import Episode
-from jaxmem.errors import InputError, require
-from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
+from jaxmem.errors import require
+from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.panel import Panel
 from jaxmem.evaluation.run_folder import RunFolder
-from jaxmem.evaluation.scoring import summarise
-from jaxmem.host.files import read_json_object, write_text
+from jaxmem.evaluation.scoring import bootstrap_interval, percent, summarise
+from jaxmem.host.files import read_json_object, sha256, write_text
 from jaxmem.host.hub import DEFAULT_MODEL
 from jaxmem.host.progress import Report, silent, within
 from jaxmem.models.checkpoint import load_model
-from jaxmem.rollout.agents import Settings, make_agent
+from jaxmem.rollout.agents import Agent, Settings, make_agent
 from jaxmem.settings import flatten
 from jaxmem.text.tokenizer import load_tokenizer
 
 _TOTALS = ("seconds", "pairs", "rejected_writes", "evicted_slots")
+
+
+class _Entrant(NamedTuple):
+    agent: Agent
+    control: bool = False
+    """It reads unrelated text."""
+
+    @property
+    def label(self) -> str:
+        return self.agent.name + "-control" * self.control
 
 
 def evaluate(
@@ -37,6 +47,7 @@ def evaluate(
     data: str | Path | None = None,
     model: str | Path = DEFAULT_MODEL,
     agents: Sequence[str] = ("hybrid",),
+    control: bool = False,
     limit: int | None = None,
     max_questions: int | None = None,
     settings: Settings | None = None,
@@ -48,19 +59,28 @@ def evaluate(
     Called again with the same arguments, it resumes an interrupted run.
 
     Args:
+        control: also run each agent with a memory of unrelated text, as `NAME-control`.
         limit: take the first so many episodes.
         max_questions: sample so many questions from each.
     """
     found, settings = find_benchmark(benchmark), settings or Settings()
+    settings = replace(settings, context_spans=settings.context_spans or found.context_spans)
     members = [make_agent(name, settings) for name in dict.fromkeys(agents)]
     require(bool(members), "Name at least one agent.")
-    if data is None:
-        raise InputError(f"Get {found.source}, and pass its path as --data.")
-    episodes = _select(found, Path(data), limit, max_questions, seed)
+    entrants = [_Entrant(agent) for agent in members]
+    entrants += [_Entrant(agent, True) for agent in members if control and agent.name != "none"]
+    episodes = found.episodes(Request(data, settings, seed, limit))
+    if max_questions is not None:
+        episodes = [found.sample(episode, max_questions, seed) for episode in episodes]
+    require(
+        not control or all(episode.unrelated for episode in episodes),
+        f"{data} has no other conversation or article for a control to read.",
+    )
 
+    files = {"data": data, "ridge": settings.ridge.learned, "sgd": settings.sgd.learned}
     config = {
-        "data_sha256": hashlib.sha256(Path(data).read_bytes()).hexdigest(),
-        "agents": [agent.name for agent in members],
+        **{f"{name}_sha256": sha256(Path(path)) for name, path in files.items() if path},
+        "agents": [entrant.label for entrant in entrants],
         "limit": limit,
         "max_questions": max_questions,
         "seed": seed,
@@ -76,16 +96,16 @@ def evaluate(
         parts = [
             part
             for number, episode in enumerate(episodes)
-            for part in _run_episode(found, panel, episode, folder.scratch / str(number), report)
+            for part in _run_episode(
+                found, panel, entrants, episode, folder.scratch / str(number), report
+            )
         ]
     except BaseException:
         folder.abandon_if_unused()
         raise
 
     results = header | {
-        "agents": {
-            agent.name: _agent_results(found, episodes, parts, agent.name) for agent in members
-        },
+        "agents": {e.label: _results(found, episodes, parts, e.label) for e in entrants},
         "peak_memory_bytes": max(part["peak_memory_bytes"] for part in parts),
         "device": jax.devices()[0].device_kind,
         "versions": {name: version(name) for name in ("jaxmem", "jax")},
@@ -93,33 +113,28 @@ def evaluate(
     return folder.finish(results, [row for part in parts for row in part["predictions"]])
 
 
-def _select(
-    benchmark: Benchmark, data: Path, limit: int | None, max_questions: int | None, seed: int
-) -> list[Episode]:
-    for name, value in (("--limit", limit), ("--max-questions", max_questions)):
-        require(value is None or value > 0, f"{name} must be 1 or more.")
-    episodes = [episode for episode in benchmark.read(data)[:limit] if episode.questions]
-    require(bool(episodes), f"{data}: the chosen episodes have no questions.")
-    if max_questions is None:
-        return episodes
-    return [benchmark.sample(episode, max_questions, seed) for episode in episodes]
-
-
 def _run_episode(
-    benchmark: Benchmark, panel: Panel, episode: Episode, scratch: Path, report: Report
+    benchmark: Benchmark,
+    panel: Panel,
+    entrants: Sequence[_Entrant],
+    episode: Episode,
+    scratch: Path,
+    report: Report,
 ) -> list[dict[str, Any]]:
-    """One record for each agent, from the scratch folder if that agent has already run."""
+    """One record for each entrant, from the scratch folder if it has already run."""
     key = jax.random.fold_in(panel.key, zlib.crc32(episode.id.encode(errors="replace")))
     texts, readings, parts = [q.text for q in episode.questions], scratch / "readings", []
-    for agent in panel.agents:
-        path = scratch / f"{agent.name}.json"
+    for entrant in entrants:
+        path = scratch / f"{entrant.label}.json"
         if not path.exists():
-            progress = within(f"{episode.id}, {agent.name}", report)
-            outcome = panel.run(agent, episode.turns, texts, key, readings, progress)
+            progress = within(f"{episode.id}, {entrant.label}", report)
+            turns = episode.unrelated if entrant.control else episode.turns
+            folder = readings / "control" if entrant.control else readings
+            outcome = panel.run(entrant.agent, turns, texts, key, folder, progress)
             predictions = [
                 {
                     "id": question.id,
-                    "agent": agent.name,
+                    "agent": entrant.label,
                     "question": question.text,
                     "prediction": answer.text,
                     "answer": question.answer,
@@ -131,24 +146,32 @@ def _run_episode(
                 for question, answer in zip(episode.questions, outcome.answers, strict=True)
             ]
             part = {name: getattr(outcome, name) for name in _TOTALS}
-            part |= {"agent": agent.name, "peak_memory_bytes": _peak_memory()}
+            part |= {"agent": entrant.label, "peak_memory_bytes": _peak_memory()}
             write_text(path, json.dumps(part | {"predictions": predictions}))
         parts.append(read_json_object(path))
     shutil.rmtree(readings, ignore_errors=True)
     return parts
 
 
-def _agent_results(
-    benchmark: Benchmark, episodes: Sequence[Episode], parts: Sequence[dict[str, Any]], name: str
+def _results(
+    benchmark: Benchmark, episodes: Sequence[Episode], parts: Sequence[dict[str, Any]], label: str
 ) -> dict[str, Any]:
+    def rows_of(label: str) -> list[dict[str, Any]]:
+        return [row for part in parts if part["agent"] == label for row in part["predictions"]]
+
     questions = {question.id: question for episode in episodes for question in episode.questions}
-    mine = [part for part in parts if part["agent"] == name]
-    rows = [row for part in mine for row in part["predictions"]]
-    return (
-        summarise(benchmark, {questions[row["id"]]: row["prediction"] for row in rows})
-        | {"prompt_tokens": float(np.mean([row["prompt_tokens"] for row in rows]))}
-        | {total: sum(part[total] for part in mine) for total in _TOTALS}
-    )
+    rows = rows_of(label)
+    results = summarise(benchmark, {questions[row["id"]]: row["prediction"] for row in rows})
+    results["prompt_tokens"] = float(np.mean([row["prompt_tokens"] for row in rows]))
+    results |= {total: sum(p[total] for p in parts if p["agent"] == label) for total in _TOTALS}
+    if controls := rows_of(f"{label}-control"):
+        gains = [
+            row["f1"] - control["f1"]
+            for row, control in zip(rows, controls, strict=True)
+            if row["category"] not in benchmark.apart
+        ]
+        results["over_control"] = {"f1": percent(gains), "f1_interval": bootstrap_interval(gains)}
+    return results
 
 
 def _peak_memory() -> int:

@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxmem.data.episodes import Question
 from jaxmem.errors import require, unknown
-from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
-from jaxmem.evaluation.metrics import exact_match
+from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
+from jaxmem.evaluation.metrics import contains
 from jaxmem.host.files import read_records
+from jaxmem.rollout.agents import Settings
 
 
 def percent(scores: Sequence[float]) -> float | None:
@@ -26,33 +27,47 @@ def bootstrap_interval(scores: Sequence[float], resamples: int = 2000) -> list[f
 
 
 def summarise(benchmark: Benchmark, predictions: Mapping[Question, str]) -> dict[str, Any]:
-    """`n`, `f1` and `em` cover the headline categories; `categories` covers all."""
-    scores = {question: benchmark.f1(text, question) for question, text in predictions.items()}
-    headline = [question for question in scores if question.category not in benchmark.apart]
-    categories = {}
-    for number, name in benchmark.categories.items():
-        if values := [f1 for question, f1 in scores.items() if question.category == number]:
-            categories[str(number)] = {"name": name, "n": len(values), "f1": percent(values)}
-    return {
-        "n": len(headline),
-        "f1": percent([scores[question] for question in headline]),
-        "f1_interval": bootstrap_interval([scores[question] for question in headline]),
-        "em": percent([exact_match(predictions[q], q.answer) for q in headline]),
-        "categories": categories,
+    """The scores of the headline categories, then of each category and group."""
+
+    def scores(questions: Sequence[Question]) -> dict[str, Any]:
+        named = {"f1": benchmark.f1, "em": benchmark.em, "contains": contains}
+        means = {k: percent([f(predictions[q], q) for q in questions]) for k, f in named.items()}
+        return {"n": len(questions), **means}
+
+    headline = [question for question in predictions if question.category not in benchmark.apart]
+    groups = dict.fromkeys(group for question in predictions for group in question.groups)
+    return scores(headline) | {
+        "f1_interval": bootstrap_interval([benchmark.f1(predictions[q], q) for q in headline]),
+        "categories": {
+            str(number): {"name": name, **scores(questions)}
+            for number, name in benchmark.categories.items()
+            if (questions := [q for q in predictions if q.category == number])
+        },
+        "groups": {name: scores([q for q in predictions if name in q.groups]) for name in groups},
     }
 
 
 def score(
-    benchmark: str, data: str | Path, predictions: str | Path, *, agent: str | None = None
+    benchmark: str,
+    predictions: str | Path,
+    *,
+    data: str | Path | None = None,
+    agent: str | None = None,
+    limit: int | None = None,
+    settings: Settings | None = None,
+    seed: int = 0,
 ) -> dict[str, Any]:
     """Scores a JSON Lines file of `{"id", "prediction"}`. `agent` picks one of a run's agents.
 
+    `recall` is generated again from `limit`, `settings` and `seed`, so give those of the run.
+
     Returns:
-        `n`, `f1` and `em` (0 to 100) of the headline categories, `categories`, and in `scores`
-        each prediction's own score (0 to 1).
+        `n`, `f1`, `em` and `contains` (0 to 100) of the headline categories, `categories`,
+        `groups`, and in `scores` each prediction's own F1 (0 to 1).
     """
     found = find_benchmark(benchmark)
-    questions = {q.id: q for episode in found.read(Path(data)) for q in episode.questions}
+    episodes = found.episodes(Request(data, settings or Settings(), seed, limit))
+    questions = {question.id: question for episode in episodes for question in episode.questions}
     texts: dict[Question, str] = {}
     for place, record in _records_of(Path(predictions), agent):
         for key in ("id", "prediction"):
@@ -63,7 +78,7 @@ def score(
         name = str(record["id"]).strip()
         require(
             name in questions,
-            f"{place}: {data} has no question {name!r}. Its ids look like "
+            f"{place}: {data or benchmark} has no question {name!r}. Its ids look like "
             f"{next(iter(questions), '')!r}.",
         )
         require(questions[name] not in texts, f"{place}: a second prediction for {name}.")

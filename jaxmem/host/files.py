@@ -1,10 +1,11 @@
 """Reading users' text and JSON files however they were saved, and writing ours atomically."""
 
 import codecs
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxmem.errors import InputError, require
 
@@ -72,8 +73,52 @@ def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         line += text.count("\n", start, position)
 
 
+class Record(NamedTuple):
+    """A JSON object that knows its place in its file, for errors about its fields."""
+
+    fields: Any
+    place: str
+    layout: str
+    """What the file should look like."""
+
+    def get(self, key: str, *kinds: type) -> Any:
+        require(
+            isinstance(self.fields, dict) and key in self.fields,
+            f"{self.place}: {key!r} is missing. Expected the layout of {self.layout}.",
+        )
+        value = self.fields[key]
+        require(
+            type(value) in kinds,
+            f"{self.place}: {key!r} is {type(value).__name__}, not {kinds[0].__name__}.",
+        )
+        return value
+
+    def text(self, key: str) -> str:
+        """A field that must not be blank. A number counts as text."""
+        value = str(self.get(key, str, int, float))
+        require(bool(value.strip()), f"{self.place}: the {key} is empty.")
+        return value
+
+    def children(self, key: str) -> list["Record"]:
+        found = [
+            Record(fields, f"{self.place}, {key}[{index}]", self.layout)
+            for index, fields in enumerate(self.get(key, list))
+        ]
+        for child in found:
+            require(isinstance(child.fields, dict), f"{child.place}: expected a JSON object.")
+        return found
+
+
 def _invalid_json(path: Path, error: json.JSONDecodeError) -> InputError:
     return InputError(f"{path}, line {error.lineno}: invalid JSON ({error.msg}).")
+
+
+def sha256(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def write_text(path: Path, text: str) -> None:

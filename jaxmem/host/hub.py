@@ -7,7 +7,7 @@ from jaxmem.errors import InputError, require
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_TEXT_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+TEXT_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
@@ -26,7 +26,7 @@ def checkpoint_folder(model: str | Path, *, weights: bool) -> Path:
 
         __init__ = partialmethod(tqdm.__init__, delay=2)
 
-    patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
+    patterns = TEXT_FILES + (_WEIGHT_FILES if weights else [])
     try:
         return Path(snapshot_download(str(model), allow_patterns=patterns, tqdm_class=Late))
     except Exception as error:  # the hub's client and its HTTP library share no base class

@@ -14,7 +14,7 @@ from jaxmem.host.files import write_bytes
 Tree = TypeVar("Tree")
 
 
-def _named(tree: object) -> dict[str, jax.Array]:
+def named_leaves(tree: object) -> dict[str, jax.Array]:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
@@ -25,7 +25,7 @@ def _is_key(x: jax.Array) -> bool:
 def save_snapshot(path: Path, tree: object) -> None:
     arrays = {
         name: np.array(jax.random.key_data(x) if _is_key(x) else x, order="C")
-        for name, x in _named(tree).items()
+        for name, x in named_leaves(tree).items()
     }
     write_bytes(path, safetensors.numpy.save(arrays))
 
@@ -36,7 +36,7 @@ def load_snapshot(path: Path, like: Tree) -> Tree:
         arrays = jax.tree.map(jnp.asarray, safetensors.numpy.load_file(path))
         leaves = [
             jax.random.wrap_key_data(arrays[name]) if _is_key(x) else arrays[name]
-            for name, x in _named(like).items()
+            for name, x in named_leaves(like).items()
         ]
     except (safetensors.SafetensorError, KeyError) as error:
         raise InputError(f"{path} is damaged. Delete it to do that part again.") from error

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxmem.batching import take
@@ -29,13 +30,22 @@ class Calibration(NamedTuple):
     """The mean norm of the residual stream as it enters the first adapted layer."""
 
 
-def calibrate(model: Decoder, sites: Sequence[Site], generic: Lesson, tokens: int) -> Calibration:
+def whitening(moment: Float[Array, "f f"], damping: float) -> Float[Array, "f f"]:
+    """W with W Wᵀ = (C + damping · trace(C)/f · I)⁻¹: for ordinary keys, k·W is about white."""
+    identity = jnp.eye(len(moment), dtype=moment.dtype)
+    root = jnp.linalg.cholesky(moment + damping * moment.diagonal().mean() * identity)
+    return solve_triangular(root, identity, lower=True).T
+
+
+def calibrate(
+    model: Decoder, sites: Sequence[Site], generic: Lesson, tokens: int, *, answers: bool = False
+) -> Calibration:
     """Measures the first rows of `generic` that hold `tokens` tokens.
 
     The prefix is not measured. That leaves out a sequence's first positions, whose activations
-    are many times larger than all others.
+    are many times larger than all others. With `answers`, only the keys that predict one count.
     """
-    totals = np.cumsum(generic.rows.tokens.length)
+    totals = np.cumsum(generic.rows.targets.sum(1) if answers else generic.rows.tokens.length)
     if totals[-1] < tokens:
         logging.getLogger(__name__).warning(
             "Calibrating on %d tokens, fewer than the %d asked for.", totals[-1], tokens
@@ -44,12 +54,12 @@ def calibrate(model: Decoder, sites: Sequence[Site], generic: Lesson, tokens: in
     line = max(_LINE, rows.tokens.width)
     batches = pack_rows(generic.replace(rows=rows), line, line)
     used = int(batches.tokens.mask.any((1, 2)).sum())
-    return _measure(model, tuple(sites), generic.prefix, take(batches, slice(used)))
+    return _measure(model, tuple(sites), generic.prefix, take(batches, slice(used)), answers)
 
 
-@partial(jax.jit, static_argnames="sites")
+@partial(jax.jit, static_argnames=("sites", "answers"))
 def _measure(
-    model: Decoder, sites: tuple[Site, ...], prefix: Tokens, batches: Batch
+    model: Decoder, sites: tuple[Site, ...], prefix: Tokens, batches: Batch, answers: bool
 ) -> Calibration:
     dtype = memory_dtype(model)
     split = split_model(model, sites, prefix)
@@ -62,6 +72,8 @@ def _measure(
 
     def add(sums: Calibration, batch: Batch) -> tuple[Calibration, None]:
         def real(x: Array) -> Array:
+            if answers:
+                return x[0, batch.places].astype(dtype) * batch.targets.mask[:, None]
             return x[0].astype(dtype) * batch.tokens.mask[0, :, None]
 
         hidden = run_trunk(split, batch)
@@ -72,4 +84,5 @@ def _measure(
 
     zeros = {site: jnp.zeros((inputs, inputs), dtype) for site, (inputs, _) in shapes.items()}
     sums, _ = jax.lax.scan(add, Calibration(zeros, jnp.zeros((), dtype)), batches)
-    return jax.tree.map(lambda x: x / batches.tokens.mask.sum(), sums)
+    count = (batches.targets if answers else batches.tokens).mask.sum()
+    return jax.tree.map(lambda x: x / count, sums)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import optax
 from einops import rearrange
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxmem.batching import take
 from jaxmem.memory.rows import Batch
@@ -30,13 +30,16 @@ class Split(NamedTuple):
 class Fit(NamedTuple):
     losses: Float[Array, "targets"]
     """Cross-entropy of each target; 0 for padding."""
+    likeliest: Bool[Array, "targets"]
+    """The target is the model's first choice."""
     keys: dict[Site, Float[Array, "targets inputs"]]
     """The input of each site where a target is predicted."""
 
 
 def split_model(model: Decoder, sites: Collection[Site], prefix: Tokens) -> Split:
     runs = model.runs_for(sites)
-    cut = sum(run.layers.start < min(sites).layer for run in runs)
+    first = min((site.layer for site in sites), default=model.config.layers)
+    cut = sum(run.layers.start < first for run in runs)
     row = take(prefix, None)
     through_trunk = run_layers(model, runs[:cut], model.embed(row.ids), row.mask, {})
     return Split(model, runs[:cut], runs[cut:], through_trunk)
@@ -68,4 +71,4 @@ def measure_fit(split: Split, batch: Batch, hidden: Array, fast_weights: FastWei
     logits = split.model.unembed(at_targets(tail.hidden))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.ids)
     keys = {site: at_targets(x) for site, x in tail.keys.items()}
-    return Fit(losses * batch.targets.mask, keys)
+    return Fit(losses * batch.targets.mask, logits.argmax(-1) == batch.targets.ids, keys)

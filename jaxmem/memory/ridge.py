@@ -5,38 +5,53 @@ This is recursive least squares, which MEMIT and AlphaEdit brought to editing la
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, Float
 
 from jaxmem.errors import require, require_positive
 from jaxmem.memory import slots
-from jaxmem.memory.calibration import calibrate
+from jaxmem.memory.calibration import calibrate, whitening
+from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import Split, measure_fit, run_trunk, split_model
 from jaxmem.memory.rows import Batch, Lesson, newest_answers, pack_rows
 from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
+from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import LowRank, Site
+from jaxmem.settings import NOWHERE, Location
 
 
 class RidgeParams(NamedTuple):
-    inverse_moments: dict[Site, Float[Array, "inputs inputs"]]
-    """C⁻¹, where C is the damped second moment of the keys of ordinary text."""
+    whitening: dict[Site, Float[Array, "inputs inputs"]]
+    """W, with W Wᵀ = C⁻¹, where C is the damped second moment of the keys of ordinary text."""
     strength: Float[Array, ""]
     """λ"""
     step_size: Float[Array, ""]
     """η"""
     protection: Float[Array, ""]
     """w"""
+    metric_scale: dict[Site, Float[Array, "inputs"]]
+    metric_a: dict[Site, Float[Array, "inputs rank"]]
+    metric_b: dict[Site, Float[Array, "rank inputs"]]
+    """The key metric: s, a and b in `features`. It starts at s = 1 and b = 0."""
 
 
-def damped_inverse(moment: Float[Array, "f f"], damping: float) -> Float[Array, "f f"]:
-    """(C + damping · trace(C)/f · I)⁻¹"""
-    identity = jnp.eye(len(moment), dtype=moment.dtype)
-    return cho_solve(cho_factor(moment + damping * moment.diagonal().mean() * identity), identity)
+def features(params: RidgeParams, site: Site, keys: Float[Array, "keys inputs"]) -> Array:
+    """φ(k) = (s ⊙ k) W (I + a b). A write at k changes the output at k′ by about φ(k)·φ(k′)."""
+    dot = partial(jnp.matmul, precision="highest")
+    white = dot(keys * params.metric_scale[site], params.whitening[site])
+    return white + dot(dot(white, params.metric_a[site]), params.metric_b[site])
+
+
+def prior(params: RidgeParams, site: Site, keys: Float[Array, "keys inputs"]) -> Array:
+    """M₀⁻¹Kᵀ, where M₀⁻¹ = φ φᵀ / λ. Until the metric is trained, that is (λC)⁻¹."""
+    mapped, transpose = jax.vjp(partial(features, params, site), keys)
+    return transpose(mapped)[0].T / params.strength
 
 
 def normalised(gradient: Float[Array, "keys width"]) -> Float[Array, "keys width"]:
@@ -69,19 +84,36 @@ class Ridge:
     damping: float = 0.02
     calibration_tokens: float = 4.0
     """Tokens of ordinary text to calibrate on, for each dimension of a key."""
+    metric_rank: int = 16
+    """The rank of the key metric's trainable mixing."""
+    learned: Location = NOWHERE
+    """Parameters from `jaxmem train`, in place of a calibration and the settings that it uses."""
+
+    learnable: ClassVar = RidgeParams._fields[1:]
+    positive: ClassVar = ("strength", "step_size", "protection", "metric_scale")
+    """Parameters that are trained as logarithms."""
+    schedule: ClassVar = ("steps", "floor")
+    """Settings that learned parameters are fitted to, but do not hold."""
 
     def __post_init__(self) -> None:
         require_positive(self, "slots", "strength", "step", "steps", "floor", "batch_tokens")
-        require_positive(self, "protection", "damping", "calibration_tokens")
+        require_positive(self, "protection", "damping", "calibration_tokens", "metric_rank")
 
     def prepare(self, model: Decoder, generic: Lesson, key: Array) -> RidgeParams:
-        tokens = round(self.calibration_tokens * model.config.mlp_width)
-        measured = calibrate(model, sites_of(model, self.layers, ["down"]), generic, tokens)
+        if self.learned:
+            return load_params(Path(self.learned), RidgeParams, self, model, generic.prefix)
+        width, dtype = model.config.mlp_width, memory_dtype(model)
+        sites = sites_of(model, self.layers, ["down"])
+        measured = calibrate(model, sites, generic, round(self.calibration_tokens * width))
+        mixing = jax.random.normal(key, (len(sites), width, self.metric_rank), dtype) * width**-0.5
         return RidgeParams(
-            {site: damped_inverse(c, self.damping) for site, c in measured.moments.items()},
-            jnp.asarray(self.strength, memory_dtype(model)),
-            self.step * measured.residual_norm,
-            jnp.asarray(self.protection, memory_dtype(model)),
+            whitening={site: whitening(c, self.damping) for site, c in measured.moments.items()},
+            strength=jnp.asarray(self.strength, dtype),
+            step_size=self.step * measured.residual_norm,
+            protection=jnp.asarray(self.protection, dtype),
+            metric_scale=dict.fromkeys(sites, jnp.ones(width, dtype)),
+            metric_a=dict(zip(sites, mixing, strict=True)),
+            metric_b=dict.fromkeys(sites, jnp.zeros((self.metric_rank, width), dtype)),
         )
 
     def init(self, model: Decoder, params: RidgeParams) -> MemoryState:
@@ -90,10 +122,15 @@ class Ridge:
             jnp.zeros((config.mlp_width, self.slots), dtype),
             jnp.zeros((self.slots, config.width), dtype),
         )
-        return MemoryState(dict.fromkeys(params.inverse_moments, empty), jnp.int32(0))
+        return MemoryState(dict.fromkeys(params.whitening, empty), jnp.int32(0))
 
     def write(
-        self, model: Decoder, params: RidgeParams, state: MemoryState, lesson: Lesson
+        self,
+        model: Decoder,
+        params: RidgeParams,
+        state: MemoryState,
+        lesson: Lesson,
+        unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
         longest = lesson.longest_answer
         require(self.slots >= longest, f"ridge.slots must hold one whole answer: {longest} tokens.")
@@ -108,17 +145,22 @@ class Ridge:
             nothing = WriteStats(jnp.zeros((), memory_dtype(model)), jnp.int32(0), jnp.int32(0))
             return jax.lax.cond(
                 batch.targets.mask.any(),
-                lambda: self._write_batch(split, params, state, batch),
+                lambda: self._write_batch(split, params, state, batch, unrolling),
                 lambda: (state, nothing),
             )
 
-        state, each = jax.lax.scan(write_batch, state, batches)
+        state, each = unrolling.scan(write_batch, state, batches)
         counts = batches.targets.length
         loss = (each.loss * counts).sum() / jnp.maximum(counts.sum(), 1)
         return state, WriteStats(loss, each.slots.sum(), each.evicted.sum())
 
     def _write_batch(
-        self, split: Split, params: RidgeParams, state: MemoryState, batch: Batch
+        self,
+        split: Split,
+        params: RidgeParams,
+        state: MemoryState,
+        batch: Batch,
+        unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
         hidden = run_trunk(split, batch)
         before = measure_fit(split, batch, hidden, state.fast_weights)
@@ -132,35 +174,32 @@ class Ridge:
             lambda: {site: slots.compress(old, used) for site, old in state.fast_weights.items()},
             lambda: state.fast_weights,
         )
+        keys = {s: k.astype(delta[s].a.dtype) * wrong[:, None] for s, k in before.keys.items()}
         directions = {
             site: slots.write_directions(
-                inverse / params.strength,
-                delta[site].a,
-                before.keys[site].astype(inverse.dtype) * wrong[:, None],
-                params.protection,
+                prior(params, site, k), delta[site].a, k, params.protection
             )
-            for site, inverse in params.inverse_moments.items()
+            for site, k in keys.items()
         }
-        count = jnp.maximum(batch.targets.length, 1)
 
         def loss(values: dict[Site, Array]) -> Array:
             trial = {
                 s: slots.extended(delta[s], directions[s].change(z)) for s, z in values.items()
             }
             losses = measure_fit(split, batch, hidden, trial).losses
-            return jnp.maximum(losses, self.floor).sum() / count
+            return batch.mean(jnp.maximum(losses, self.floor))
 
-        def descend(values: dict[Site, Array], _: None) -> tuple[dict[Site, Array], None]:
-            gradient = jax.grad(loss)(values)
+        def descend(values: dict[Site, Array], _: Array) -> tuple[dict[Site, Array], None]:
+            gradient = unrolling.inner(jax.grad(loss)(values))
             return {
                 s: z - params.step_size * normalised(gradient[s]) for s, z in values.items()
             }, None
 
         zeros = jnp.zeros((len(wrong), hidden.shape[-1]), params.step_size.dtype)
-        values, _ = jax.lax.scan(descend, dict.fromkeys(delta, zeros), length=self.steps)
+        values, _ = unrolling.scan(descend, dict.fromkeys(delta, zeros), jnp.arange(self.steps))
         written = {
             site: slots.append(delta[site], used, directions[site].change(z), wrong)
             for site, z in values.items()
         }
-        stats = WriteStats(before.losses.sum() / count, needed, state.rule_state - used)
+        stats = WriteStats(batch.mean(before.losses), needed, state.rule_state - used)
         return MemoryState(written, used + needed), stats

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxmem.batching import bucket, take
 from jaxmem.errors import require
@@ -38,13 +39,15 @@ class Rows(NamedTuple):
     targets: Bool[Array, "rows time"]
     """The tokens to learn: the answer, and the token that ends it."""
     sources: Int[Array, "rows"]
+    weights: Float[Array, "rows"]
+    """Each multiplies its row's loss."""
 
     @property
     def real(self) -> Bool[Array, "rows"]:
         return (self.targets & self.tokens.mask).any(-1)
 
     def where(self, keep: Bool[Array, "rows"]) -> "Rows":
-        return Rows(self.tokens.where(keep), self.targets & keep[:, None], self.sources)
+        return self._replace(tokens=self.tokens.where(keep), targets=self.targets & keep[:, None])
 
     def real_first(self) -> "Rows":
         return take(self.where(self.real), jnp.argsort(~self.real, stable=True))
@@ -58,6 +61,10 @@ class Lesson(struct.PyTreeNode):
     rows: Rows
     longest_answer: int = struct.field(pytree_node=False)
     """No row has more targets than this."""
+
+    def weighted(self, weights: Float[ArrayLike, "rows"]) -> "Lesson":
+        chex.assert_shape(weights := jnp.asarray(weights), self.rows.weights.shape)
+        return self.replace(rows=self.rows._replace(weights=weights))
 
 
 def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Pairs:
@@ -79,7 +86,7 @@ def make_lesson(template: Template, end: Tokens, pairs: Pairs) -> Lesson:
     asked = template.fill(question=pairs.questions)
     tokens = join(asked, pairs.answers, end).pack()
     targets = tokens.mask & (jnp.arange(tokens.width) >= asked.length[:, None])
-    rows = Rows(tokens, targets, pairs.sources).where(pairs.real)
+    rows = Rows(tokens, targets, pairs.sources, jnp.ones(len(targets))).where(pairs.real)
     return Lesson(template.head, rows, pairs.answers.width + end.width)
 
 
@@ -104,13 +111,24 @@ class Batch(NamedTuple):
     places: Int[Array, "targets"]
     """Where each target is predicted, counted through the flattened rows."""
     targets: Tokens
+    rows: Int[Array, "targets"]
+    """The row that each target is from."""
+    weights: Float[Array, "targets"]
+
+    def mean(self, losses: Float[Array, "targets"]) -> Float[Array, ""]:
+        """The weighted sum over the number of targets, so that a weight of 1 changes nothing."""
+        total = (losses * self.weights).sum(where=self.targets.mask).astype(losses.dtype)
+        return total / jnp.maximum(self.targets.length, 1)
 
 
 def as_batch(rows: Rows, max_targets: int, segments: Array | None = None) -> Batch:
+    """With `segments`, `rows.weights` belongs to the rows that were packed."""
     is_target = (rows.targets & rows.tokens.mask).reshape(-1)
     places = Tokens(jnp.arange(is_target.size), is_target).pack(max_targets)
     targets = Tokens(rows.tokens.ids.reshape(-1)[places.ids], places.mask)
-    return Batch(rows.tokens, segments, jnp.maximum(places.ids - 1, 0), targets)
+    row = places.ids // rows.tokens.width if segments is None else segments.reshape(-1)[places.ids]
+    before = jnp.maximum(places.ids - 1, 0)
+    return Batch(rows.tokens, segments, before, targets, row, rows.weights[row])
 
 
 def pack_rows(lesson: Lesson, max_tokens: int, max_targets: int) -> Batch:
@@ -134,10 +152,10 @@ def pack_rows(lesson: Lesson, max_tokens: int, max_targets: int) -> Batch:
 
     def line(batch: Array) -> Batch:
         mine = rows.tokens.where(batch_of_row == batch).flatten()
-        picked = Tokens(jnp.arange(count * width), mine.mask).pack(max_tokens)
+        picked = take(Tokens(jnp.arange(count * width), mine.mask).pack(max_tokens), None)
         tokens = Tokens(mine.ids[picked.ids], picked.mask)
-        joined = Rows(tokens, rows.targets.reshape(-1)[picked.ids], batch)
-        return as_batch(take(joined, None), max_targets, picked.ids[None] // width)
+        joined = rows._replace(tokens=tokens, targets=rows.targets.reshape(-1)[picked.ids])
+        return as_batch(joined, max_targets, picked.ids // width)
 
     fewest_rows = min(max_tokens // width, max_targets // lesson.longest_answer)
     return jax.lax.map(line, jnp.arange(-(-count // fewest_rows)))

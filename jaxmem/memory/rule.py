@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmem.batching import run_if, select
 from jaxmem.errors import require
 from jaxmem.memory.rows import Lesson
+from jaxmem.memory.unrolling import EXACT, Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, Site
 
@@ -48,17 +49,25 @@ class WriteRule(Protocol):
         """An empty memory, Δ = 0."""
 
     def write(
-        self, model: Decoder, params: Any, state: MemoryState, lesson: Lesson
-    ) -> tuple[MemoryState, WriteStats]: ...
+        self, model: Decoder, params: Any, state: MemoryState, lesson: Lesson, unrolling: Unrolling
+    ) -> tuple[MemoryState, WriteStats]:
+        """The next memory. `unrolling` is for its loops and for the gradients that it takes."""
 
 
-@partial(jax.jit, static_argnames="rule")
+@partial(jax.jit, static_argnames=("rule", "unrolling"))
 def write(
-    rule: WriteRule, model: Decoder, params: Any, state: MemoryState, lesson: Lesson
+    rule: WriteRule,
+    model: Decoder,
+    params: Any,
+    state: MemoryState,
+    lesson: Lesson,
+    unrolling: Unrolling = EXACT,
 ) -> tuple[MemoryState, WriteReport]:
     """Δ ← T(Δ, pairs). A write with no rows, or one that is not finite, leaves the old Δ."""
     rows = lesson.rows.real.sum(dtype=jnp.int32)
-    written, stats = run_if(rows > 0, partial(rule.write, model, params, state), lesson)
+    written, stats = run_if(
+        rows > 0, lambda x: rule.write(model, params, state, x, unrolling), lesson
+    )
     finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((written, stats))]).all()
     return select(finite & (rows > 0), written, state), WriteReport(rows, ~finite, stats)
 

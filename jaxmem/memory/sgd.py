@@ -3,27 +3,40 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxmem.batching import in_batches, run_if
+from jaxmem.batching import in_batches, run_if, take
 from jaxmem.errors import require_positive
+from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import measure_fit, run_trunk, split_model
 from jaxmem.memory.rows import Batch, Lesson, as_batch
 from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
 from jaxmem.memory.subspace import random_subspace, svd_subspace
+from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
+from jaxmem.settings import NOWHERE, Location
 
 
 class SgdParams(NamedTuple):
-    initial: FastWeights
-    """The subspace A, and B₀ = 0."""
+    subspace: dict[Site, Float[Array, "inputs rank"]]
+    """A"""
+    initial_b: dict[Site, Float[Array, "rank outputs"]]
+    """B₀, which is 0 until it is trained."""
     learning_rate: Float[Array, ""]
+    step_scales: dict[Site, Float[Array, "rank"]]
+    """A factor on the step of each row of B, which is 1 until it is trained."""
+
+
+def adam(learning_rate: Array) -> optax.GradientTransformation:
+    """Adam that can be differentiated: Optax's default takes the root of an exact zero."""
+    return optax.adam(learning_rate, eps_root=1e-8)
 
 
 class _Training(NamedTuple):
@@ -47,26 +60,44 @@ class Sgd:
     batch: int = 16
     optimizer: Callable[[Array], optax.GradientTransformation] = optax.sgd
     """From a learning rate to any Optax transform. Its state starts afresh with each write."""
+    learned: Location = NOWHERE
+    """Parameters from `jaxmem train`, in place of the layers, subspace and learning rate."""
+
+    learnable: ClassVar = SgdParams._fields
+    positive: ClassVar = ("learning_rate", "step_scales")
+    """Parameters that are trained as logarithms."""
+    schedule: ClassVar = ("epochs", "batch", "optimizer")
+    """Settings that learned parameters are fitted to, but do not hold."""
 
     def __post_init__(self) -> None:
         require_positive(self, "rank", "learning_rate", "epochs", "batch")
 
     def prepare(self, model: Decoder, generic: Lesson, key: Array) -> SgdParams:
-        dtype, initial = memory_dtype(model), {}
+        if self.learned:
+            return load_params(Path(self.learned), SgdParams, self, model, generic.prefix)
+        dtype = memory_dtype(model)
+        params = SgdParams({}, {}, jnp.asarray(self.learning_rate, dtype), {})
         for index, site in enumerate(sites_of(model, self.layers, self.projections)):
             weight = model.weight(site).astype(dtype)
             if self.subspace == "svd":
                 a = svd_subspace(weight, self.rank)
             else:
                 a = random_subspace(weight, self.rank, jax.random.fold_in(key, index))
-            initial[site] = LowRank(a, jnp.zeros((a.shape[1], weight.shape[1]), dtype))
-        return SgdParams(initial, jnp.asarray(self.learning_rate, dtype))
+            params.subspace[site] = a
+            params.initial_b[site] = jnp.zeros((a.shape[1], weight.shape[1]), dtype)
+            params.step_scales[site] = jnp.ones(a.shape[1], dtype)
+        return params
 
     def init(self, model: Decoder, params: SgdParams) -> MemoryState:
-        return MemoryState(params.initial)
+        return MemoryState({s: LowRank(a, params.initial_b[s]) for s, a in params.subspace.items()})
 
     def write(
-        self, model: Decoder, params: SgdParams, state: MemoryState, lesson: Lesson
+        self,
+        model: Decoder,
+        params: SgdParams,
+        state: MemoryState,
+        lesson: Lesson,
+        unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
         rows = lesson.rows.real_first()
         size = min(self.batch, len(rows.real))
@@ -84,26 +115,25 @@ class Sgd:
             return {site: LowRank(old.a, b[site]) for site, old in state.fast_weights.items()}
 
         def loss(b: dict[Site, Array], batch: Batch, hidden: Array) -> Array:
-            losses = measure_fit(split, batch, hidden, with_b(b)).losses
-            return losses.sum() / jnp.maximum(batch.targets.length, 1)
+            return batch.mean(measure_fit(split, batch, hidden, with_b(b)).losses)
 
         def update(now: _Training, batch: Batch, hidden: Array) -> tuple[_Training, Array]:
-            value, gradient = jax.value_and_grad(loss)(now.b, batch, hidden)
-            updates, optimizer_state = optimizer.update(gradient, now.optimizer_state, now.b)
-            return _Training(optax.apply_updates(now.b, updates), optimizer_state), value
+            value, gradient = unrolling.inner(jax.value_and_grad(loss)(now.b, batch, hidden))
+            steps, optimizer_state = optimizer.update(gradient, now.optimizer_state, now.b)
+            b = {s: x + params.step_scales[s][:, None] * steps[s] for s, x in now.b.items()}
+            return _Training(b, optimizer_state), value
 
-        def step(now: _Training, inputs: tuple[Batch, Array]) -> tuple[_Training, Array]:
+        def step(now: _Training, number: Array) -> tuple[_Training, Array]:
             # A batch of padding takes no step at all: momentum would move B even with no gradient.
             def skip(now: _Training, *_: object) -> tuple[_Training, Array]:
                 return now, jnp.zeros((), memory_dtype(model))
 
-            return jax.lax.cond(inputs[0].targets.mask.any(), update, skip, now, *inputs)
-
-        def epoch(now: _Training, _: None) -> tuple[_Training, Array]:
-            return jax.lax.scan(step, now, (batches, trunks))
+            batch, hidden = take((batches, trunks), number % len(trunks))
+            return jax.lax.cond(batch.targets.mask.any(), update, skip, now, batch, hidden)
 
         b = {site: change.b for site, change in state.fast_weights.items()}
-        end, losses = jax.lax.scan(epoch, _Training(b, optimizer.init(b)), length=self.epochs)
+        numbers = jnp.arange(self.epochs * len(trunks))
+        end, losses = unrolling.scan(step, _Training(b, optimizer.init(b)), numbers)
         counts = batches.targets.length
-        first_loss = (losses[0] * counts).sum() / jnp.maximum(counts.sum(), 1)
+        first_loss = (losses[: len(counts)] * counts).sum() / jnp.maximum(counts.sum(), 1)
         return MemoryState(with_b(end.b)), WriteStats(first_loss, jnp.int32(0), jnp.int32(0))

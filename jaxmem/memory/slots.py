@@ -34,7 +34,7 @@ class Directions(NamedTuple):
 
 
 def write_directions(
-    prior: Float[Array, "inputs inputs"],
+    prior: Float[Array, "inputs keys"],
     u: Float[Array, "inputs slots"],
     keys: Float[Array, "keys inputs"],
     protection: Float[Array, ""],
@@ -42,9 +42,9 @@ def write_directions(
     """The directions that reach `keys` and least disturb the rest, by Woodbury's identity.
 
     With P = M⁻¹Kᵀ and L = cholesky(I/w + K P), the columns are P L⁻ᵀ, and A = P (I + K P)⁻¹.
-    `prior` is M₀⁻¹ and `protection` is w. A key of zeros gets a column of zeros.
+    `prior` is M₀⁻¹Kᵀ and `protection` is w. A key of zeros gets a column of zeros.
     """
-    p = _dot(prior, keys.T) - _dot(u, _dot(keys, u).T)
+    p = prior - _dot(u, _dot(keys, u).T)
     overlap, identity = _dot(keys, p), jnp.eye(len(keys), dtype=keys.dtype)
     root = jnp.linalg.cholesky(identity / protection + overlap)
     columns = solve_triangular(root, p.T, lower=True).T

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from jaxmem.data.recall import Recall
+from jaxmem.data.squad import Squad
 from jaxmem.envs.base import Environment
 from jaxmem.envs.stream import Stream, StreamShape
 from jaxmem.errors import require, require_positive, unknown
@@ -37,6 +39,8 @@ class Settings:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     context_budget: int = 1024
     """The paper's L_max: text that would take the context past this triggers a write."""
+    context_spans: int = 0
+    """So does a span past this many. 0 leaves it to the budget, or to the benchmark."""
     span_tokens: int = 64
     """The most text that one extraction reads."""
     join_turns: bool = False
@@ -44,13 +48,18 @@ class Settings:
     segment_steps: int = 2
     """Steps in one call of the compiled scan. Progress is shown and saved between calls."""
     extraction: Extraction = field(default_factory=Extraction)
+    rule: Literal["ridge", "sgd"] = "ridge"
+    """The write rule of `weights` and `hybrid`."""
     ridge: Ridge = field(default_factory=Ridge)
     sgd: Sgd = field(default_factory=Sgd)
     answering: Answering = field(default_factory=Answering)
     prompts: Prompts = field(default_factory=Prompts)
+    recall: Recall = field(default_factory=Recall)
+    squad: Squad = field(default_factory=Squad)
 
     def __post_init__(self) -> None:
         require_positive(self, "context_budget", "span_tokens", "segment_steps")
+        require(self.context_spans >= 0, "context_spans must be 0 or more.")
         require(
             self.span_tokens <= self.context_budget,
             f"span_tokens ({self.span_tokens}) must not exceed context_budget.",
@@ -86,10 +95,10 @@ class Agent:
 def make_agent(name: str, settings: Settings | None = None) -> Agent:
     """`none`, `window`, `retrieval`, `notes`, `tmem`, `weights` or `hybrid`."""
     s = settings or Settings()
-    shape = StreamShape(s.context_budget, s.span_tokens, s.join_turns)
-    skims = Reading(shape._replace(join_turns=True), s.segment_steps)
+    shape = StreamShape(s.context_budget, s.span_tokens, s.join_turns, s.context_spans)
+    skims = Reading(shape._replace(join_turns=True, context_spans=0), s.segment_steps)
     extracts = Reading(shape, s.segment_steps, s.extraction)
-    writes = replace(extracts, rule=s.ridge)
+    writes = replace(extracts, rule=getattr(s, s.rule))
     as_published = replace(extracts, rule=s.sgd, final_write=False)
     base = Agent(name, skims, s.answering, s.prompts)
     agents = {

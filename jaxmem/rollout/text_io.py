@@ -15,12 +15,12 @@ from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
 from jaxmem.data.episodes import Turn
-from jaxmem.envs.spans import cut_spans
+from jaxmem.envs.spans import cut_spans, ready_pairs
 from jaxmem.envs.stream import stream_segments
 from jaxmem.errors import require
 from jaxmem.host.progress import Report, silent
 from jaxmem.host.snapshots import load_snapshot, save_snapshot
-from jaxmem.memory.rows import Pairs
+from jaxmem.memory.rows import Lesson, Pairs, encode_pairs, make_lesson
 from jaxmem.models.decoder import Decoder
 from jaxmem.rollout import episode
 from jaxmem.rollout.agents import Agent
@@ -92,6 +92,9 @@ class TextAgent:
         """
         reading = self.agent.reading
         spans = cut_spans(turns, self.tokenizer, reading.shape)
+        if pairs is None and reading.extraction and any(span.pairs for span in spans):
+            require(all(turn.pair for turn in turns), "Give every turn a ready pair, or none.")
+            pairs = ready_pairs(spans, self.tokenizer)
         require(
             pairs is None or len(pairs.sources) == len(spans),
             "The ready pairs come from other turns, or from another span_tokens.",
@@ -155,6 +158,12 @@ class TextAgent:
             ]
         self._warn_if_too_long(max((answer.prompt_tokens for answer in answers), default=0))
         return answers
+
+    def lesson(self, pairs: Sequence[tuple[str, str]]) -> Lesson:
+        """(question, answer) strings as rows under this agent's prompt, to write or to quiz on."""
+        require(bool(pairs), "A lesson needs at least one pair.")
+        encoded = encode_pairs(self.tokenizer, pairs)
+        return make_lesson(self.params.template, self.params.end, encoded)
 
     def _task(self, question: str | None) -> Tokens | None:
         extraction = self.agent.reading.extraction

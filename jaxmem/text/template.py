@@ -11,7 +11,7 @@ from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, join
 
 _SLOT = re.compile(r"\{(\w+)\}")
-_MARK = "\ue000"  # a private-use character, which carries a slot through the chat template
+MARK = "\ue000"  # a private-use character, which carries a slot through the chat template
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def compile_prompt(prompt: Prompt, tokenizer: Tokenizer, slots: Collection[str])
     def mark(match: re.Match[str]) -> str:
         if match[1] not in slots:
             raise unknown("prompt slot", match[1], slots)
-        return _MARK + match[1] + _MARK
+        return MARK + match[1] + MARK
 
     user, reply = _SLOT.sub(mark, prompt.user), _SLOT.sub(mark, prompt.reply)
     if prompt.chat:
@@ -69,7 +69,7 @@ def compile_prompt(prompt: Prompt, tokenizer: Tokenizer, slots: Collection[str])
         opening = tokenizer.special_tokens.get("bos_token", "") * _starts_with_bos(tokenizer)
         opening += "\n\n".join(filter(None, blocks))
 
-    parts = (opening + reply).split(_MARK)
+    parts = (opening + reply).split(MARK)
     texts, names = parts[::2], parts[1::2]
     for slot in slots:
         require(slot in names, f"The prompt {prompt.user!r} needs the slot {{{slot}}}.")

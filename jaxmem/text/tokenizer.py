@@ -15,7 +15,12 @@ from jaxmem.host.files import read_json_object, read_text
 from jaxmem.host.hub import checkpoint_folder
 from jaxmem.text.chat_template import render_chat
 
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # half an emoji, from JSON that was cut badly
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def whole_characters(text: str) -> str:
+    """Replaces half an emoji, from JSON that was cut badly, which UTF-8 cannot hold."""
+    return _LONE_SURROGATE.sub("\ufffd", text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +37,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Text stays text, even if it spells a special token."""
-        return self.plain.encode(_LONE_SURROGATE.sub("\ufffd", text), add_special_tokens=False).ids
+        return self.plain.encode(whole_characters(text), add_special_tokens=False).ids
 
     def encode_markup(self, markup: str) -> list[int]:
         """For a rendered template. Never pass users' text here."""

@@ -141,3 +141,54 @@ def test_a_mistake_exits_with_2_and_one_message(arguments, cause, locomo, capsys
 def test_help_imports_no_jax():
     code = "import sys, jaxmem.cli.main; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_recall_writes_ready_pairs_sixteen_at_a_time_beside_a_control(checkpoint, tmp_path, capsys):
+    config, out = tmp_path / "settings.toml", tmp_path / "run"
+    config.write_text("rule = 'sgd'\n[recall]\nfacts = 32")
+    command = ["eval", "recall", "--model", checkpoint, "--out", out, "--config", config, *SET]
+    command += ["--set", "context_budget=512", "--max-questions", 30, "--seed", 3, "--control"]
+    run(*command, "--agents", "notes", "weights")
+    assert "notes over its control" in capsys.readouterr().out
+    agents = json.loads((out / "results.json").read_text())["agents"]
+    assert list(agents) == ["notes", "weights", "notes-control", "weights-control"]
+    assert {a["pairs"] for a in agents.values()} == {32}
+    gain = agents["weights"]["f1"] - agents["weights-control"]["f1"]
+    assert agents["weights"]["over_control"]["f1"] == pytest.approx(gain)
+    written = [row for row in predictions(out) if row["category"] == 1 and row["evidence"]]
+    found = {(r["agent"], f"{r['question']} {r['answer']}\n" in r["evidence"]) for r in written}
+    assert found == {("notes", True), ("notes-control", False)}
+    assert "as written, write" in (out / "report.html").read_text()
+
+    perfect = [{"id": row["id"], "prediction": row["answer"]} for row in predictions(out)[:30]]
+    (tmp_path / "p.json").write_text(json.dumps(perfect))
+    command = ["score", "recall", "--predictions", tmp_path / "p.json", "--set", "recall.facts=32"]
+    run(*command, "--seed", 3, "--json")
+    assert json.loads(capsys.readouterr().out)["f1"] == 100
+    with pytest.raises(SystemExit, match="2"):
+        run(*command)  # another seed's questions
+
+
+def test_squad_is_answered_with_its_own_passages_or_with_others(checkpoint, tmp_path, settings):
+    def record(title, context, question):
+        return {
+            "title": title,
+            "context": context,
+            "questions": [{"question": question, "answer": 1}],
+        }
+
+    records = [
+        record("Mill", "The mill burned.", "What burned?"),
+        record("Sea", "It sank.", "Sank?"),
+    ]
+    (tmp_path / "dev.json").write_text(json.dumps(records))
+    jaxmem.evaluate(
+        "squad", tmp_path / "run", data=tmp_path / "dev.json", model=checkpoint, control=True,
+        agents=["retrieval"], settings=jaxmem.override(settings, ["squad.passages=1"]),
+    )  # fmt: skip
+    assert {(r["id"], r["agent"]): r["evidence"] for r in predictions(tmp_path / "run")} == {
+        ("0:0", "retrieval"): ["Mill: The mill burned.\n"],
+        ("1:0", "retrieval"): ["Sea: It sank.\n"],
+        ("0:0", "retrieval-control"): [],
+        ("1:0", "retrieval-control"): [],
+    }

@@ -4,7 +4,7 @@ import pytest
 
 import jaxmem
 from jaxmem.data.episodes import Question
-from jaxmem.evaluation.metrics import exact_match, locomo_f1
+from jaxmem.evaluation.metrics import contains, exact_match, locomo_f1, squad_exact_match, squad_f1
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,25 @@ def test_worked_scores(category, gold, prediction, expected):
 
 
 def test_exact_match_ignores_case_and_punctuation_only():
-    assert (exact_match("8 May, 2023.", "8 may 2023"), exact_match("the cat", "cat")) == (1, 0)
+    assert exact_match("8 May, 2023.", Question("", "", "8 may 2023")) == 1
+    assert exact_match("the cat", Question("", "", "cat")) == 0
+
+
+@pytest.mark.parametrize(
+    ("prediction", "expected"),
+    [
+        ("The Denver Broncos!", (1, 1, 1)),
+        ("broncos", (1, 1, 1)),
+        ("Denver", (2 / 3, 0, 0)),
+        ("It was the Denver Broncos", (2 / 3, 0, 1)),
+        ("Broncosaurus", (0, 0, 0)),
+        ("", (0, 0, 0)),
+    ],
+)
+def test_squad_scores_take_the_best_answer(prediction, expected):
+    question = Question("", "", "Denver Broncos", aliases=("the Broncos",))
+    scores = [metric(prediction, question) for metric in (squad_f1, squad_exact_match, contains)]
+    assert scores == pytest.approx(expected)
 
 
 def test_every_officially_scored_case_is_reproduced(public_data, tmp_path):
@@ -34,7 +52,7 @@ def test_every_officially_scored_case_is_reproduced(public_data, tmp_path):
     for case in cases:
         name = f"{case['sample_id']}:{case['qa_index']}"
         path.write_text(json.dumps({"id": name, "prediction": case["prediction"]}))
-        scores = jaxmem.score("locomo", public_data / "locomo/locomo6.json", path)["scores"]
+        scores = jaxmem.score("locomo", path, data=public_data / "locomo/locomo6.json")["scores"]
         assert scores == {name: pytest.approx(case["f1"], abs=1e-9)}, case
 
 
@@ -57,10 +75,10 @@ LINES = [
 )
 def test_predictions_score_the_same_however_they_were_saved(locomo, tmp_path, data):
     (tmp_path / "p").write_bytes(data)
-    result = jaxmem.score("locomo", locomo, tmp_path / "p")
+    result = jaxmem.score("locomo", tmp_path / "p", data=locomo)
     assert result["scores"] == {"a:0": 1, "a:1": 0.5, "b:2": 1}
     assert (result["n"], result["f1"]) == (2, 75)  # the adversarial question is reported apart
-    assert result["categories"]["5"] == {"name": "adversarial", "n": 1, "f1": 100}
+    assert result["categories"]["5"].items() >= {("name", "adversarial"), ("n", 1), ("f1", 100)}
 
 
 @pytest.mark.parametrize(
@@ -79,4 +97,4 @@ def test_predictions_score_the_same_however_they_were_saved(locomo, tmp_path, da
 def test_bad_predictions_name_the_place_and_the_cause(locomo, tmp_path, text, cause):
     (tmp_path / "p").write_text(text)
     with pytest.raises(jaxmem.InputError, match=cause):
-        jaxmem.score("locomo", locomo, tmp_path / "p")
+        jaxmem.score("locomo", tmp_path / "p", data=locomo)

@@ -27,7 +27,7 @@ def sequences(lesson):
         if ids
     ]
     row, column = np.nonzero([targets for _, targets in rows])
-    return Tokens.batch([head + ids for ids, _ in rows], 64), row, column + len(head) - 1
+    return Tokens.batch([head + ids for ids, _ in rows], 128), row, column + len(head) - 1
 
 
 @jax.jit
@@ -44,10 +44,19 @@ def as_factors(matrices):
     }
 
 
+def metric(params, site):
+    w, s, a, b = (
+        np.asarray(field[site], np.float64)
+        for field in (params.whitening, params.metric_scale, params.metric_a, params.metric_b)
+    )
+    features = np.diag(s) @ w @ (np.eye(len(w)) + a @ b)
+    return features @ features.T
+
+
 def dense_ridge(model, rule, params, lessons):
     moments = {
-        site: float(params.strength) * np.linalg.inv(np.asarray(inverse, np.float64))
-        for site, inverse in params.inverse_moments.items()
+        site: float(params.strength) * np.linalg.inv(metric(params, site))
+        for site in params.whitening
     }
     delta = {site: np.zeros((len(m), model.config.width)) for site, m in moments.items()}
 
@@ -77,10 +86,10 @@ def plain_sgd(model, rule, params, batches):
     @jax.jit
     @jax.grad
     def gradient(b, data):
-        delta = {site: LowRank(params.initial[site].a, x) for site, x in b.items()}
+        delta = {site: LowRank(params.subspace[site], x) for site, x in b.items()}
         return losses_and_keys(model, delta, *data)[0].mean()
 
-    b = {site: change.b for site, change in params.initial.items()}
+    b = params.initial_b
     for _ in range(rule.epochs):
         for batch in batches:
             step = gradient(b, sequences(batch))

@@ -9,7 +9,7 @@ import pytest
 import jaxmem
 from experiments.ridge_recall import measure
 from jaxmem.data.bundled import calibration_pairs
-from jaxmem.memory.calibration import calibrate
+from jaxmem.memory.calibration import calibrate, whitening
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.rule import write
 from jaxmem.models.fast_weights import Site
@@ -49,6 +49,11 @@ def test_calibration_is_the_mean_over_each_row_run_alone(model, lesson, caplog):
     with caplog.at_level(logging.WARNING):
         measured = calibrate(model, [site], generic, 10_000)
     assert_close(measured.moments[site], keys.T @ keys / len(keys))
+    w, c = whitening(measured.moments[site], 0.02), keys.T @ keys / len(keys)
+    assert_close(w @ w.T, np.linalg.inv(c + 0.02 * np.trace(c) / 96 * np.eye(96)), 1e-3)
+    keys = losses_and_keys(model, as_factors({site: np.zeros((96, 32))}), *sequences(generic))[1]
+    measured = calibrate(model, [site], generic, 10_000, answers=True)
+    assert_close(measured.moments[site], keys[site].T @ keys[site] / len(keys[site]))
     assert "fewer than the 10000" in caplog.text
 
 
@@ -56,6 +61,14 @@ def test_calibration_is_the_mean_over_each_row_run_alone(model, lesson, caplog):
 def test_the_slots_equal_the_dense_rule_over_three_writes(model, params, lesson, teach, protection):
     rule = replace(RULE, steps=3, protection=protection, floor=6.0)  # so that some tokens are known
     params, state = params._replace(protection=jnp.float32(protection)), None
+    if protection > 1:  # and a key metric that has been trained
+        rng = np.random.default_rng(0)
+        params = params._replace(
+            metric_scale=jax.tree.map(
+                lambda s: s + rng.uniform(0, 1, s.shape), params.metric_scale
+            ),
+            metric_b=jax.tree.map(lambda b: b + rng.normal(0, 0.1, b.shape), params.metric_b),
+        )
     groups = [FACTS[:2], FACTS[2:4], FACTS[4:]]
     for group in groups:
         state, _ = teach(group, state, rule, params)

@@ -26,7 +26,7 @@ def test_the_defaults_are_the_papers():
 
 
 def test_the_svd_start_is_the_top_right_singular_vectors_times_their_values(model, lesson):
-    for site, (a, b) in RULE.prepare(model, lesson(FACTS), KEY).initial.items():
+    for site, (a, b) in RULE.init(model, RULE.prepare(model, None, KEY)).fast_weights.items():
         _, s, vt = np.linalg.svd(np.asarray(model.weight(site), np.float64).T)
         expected = s[:6, None] * vt[:6]
         assert_close(a @ a.T, expected.T @ expected, 1e-3)  # a singular vector's sign is free
@@ -35,10 +35,10 @@ def test_the_svd_start_is_the_top_right_singular_vectors_times_their_values(mode
 
 def test_the_random_start_follows_its_key(model, lesson):
     rule = replace(RULE, subspace="random")
-    first, second = (rule.prepare(model, None, jax.random.key(s)).initial for s in (0, 1))
-    columns = np.concatenate([np.linalg.norm(a, axis=0) for a, _ in first.values()])
+    first, second = (rule.prepare(model, None, jax.random.key(s)).subspace for s in (0, 1))
+    columns = np.concatenate([np.linalg.norm(a, axis=0) for a in first.values()])
     assert abs(columns.mean() - 1) < 0.1
-    assert len({float(a[0, 0]) for a, _ in [*first.values(), *second.values()]}) == 12
+    assert len({float(a[0, 0]) for a in [*first.values(), *second.values()]}) == 12
 
 
 def test_a_write_is_epochs_of_plain_gradient_steps_on_b(model, lesson):
@@ -46,7 +46,7 @@ def test_a_write_is_epochs_of_plain_gradient_steps_on_b(model, lesson):
     state, report = teach(RULE, model, lesson(FACTS))
     expected = plain_sgd(model, RULE, params, [lesson(FACTS[:4]), lesson(FACTS[4:])])
     assert_close({site: b for site, (_, b) in state.fast_weights.items()}, expected)
-    assert all((a == params.initial[site].a).all() for site, (a, _) in state.fast_weights.items())
+    assert all((a == params.subspace[site]).all() for site, (a, _) in state.fast_weights.items())
     assert (
         losses_and_keys(model, state.fast_weights, *sequences(lesson(FACTS)))[0].mean()
         < report.stats.loss

@@ -21,7 +21,7 @@ def written():
     for write in range(12):
         keys = 3 * rng.normal(size=(4, INPUTS)) * np.asarray(keep)[:, None]
         values = rng.normal(size=(4, OUTPUTS))
-        directions = slots.write_directions(prior, memory.a, jnp.asarray(keys), 5.0)
+        directions = slots.write_directions(prior @ keys.T, memory.a, jnp.asarray(keys), 5.0)
         memory = slots.append(memory, 3 * write, directions.change(values), keep)
         delta += np.linalg.solve(moment + keys.T @ keys, keys.T) @ values
         moment += 5 * keys.T @ keys

@@ -53,6 +53,20 @@ def test_shared_pairs_give_the_memory_that_extraction_in_the_scan_gives(reader):
     assert_close(shared.state.memory, own.state.memory, 1e-3)
 
 
+def test_ready_pairs_are_written_as_they_are_in_writes_of_the_asked_size(reader):
+    pairs = [(f"Who has {number}?", name) for number, name in enumerate("ABCDE")]
+    turns = [replace(turn, pair=pair) for turn, pair in zip(TURNS, pairs, strict=True)]
+    weights = reader("weights", "rule=sgd", "context_budget=200", "context_spans=2")
+    known = weights.read(turns, KEY)
+    assert [(note.question, note.answer) for note in known.notes] == pairs
+    assert known.steps.write.rows.tolist() == [0, 2, 2, 1]
+    rule, params = weights.agent.reading.rule, weights.params
+    expected, _ = jaxmem.write_all(rule, params.model, params.rule, weights.lesson(pairs), 2)
+    assert_close(known.state.memory, expected, 1e-3)
+    with pytest.raises(jaxmem.InputError, match="every turn"):
+        weights.read([*turns, TURNS[0]], KEY)
+
+
 def test_an_interrupted_reading_resumes_to_the_same_memory(reader, tmp_path):
     weights, path, seen = reader("weights"), tmp_path / "snapshot", []
 
@@ -95,6 +109,7 @@ def test_nothing_to_read_is_an_empty_memory(reader):
     assert hybrid.ask(known, ["Who?"])[0].evidence == []
 
 
+@pytest.mark.slow
 def test_bfloat16_writes_float32_fast_weights(checkpoint, tokenizer, settings):
     model = jaxmem.load_model(checkpoint, "bfloat16")
     for name in ("weights", "tmem"):

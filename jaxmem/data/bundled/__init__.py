@@ -1,9 +1,12 @@
 """Model-written texts that ship in the wheel."""
 
+import tomllib
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from jaxmem.data.episodes import Episode, Question, Turn
-from jaxmem.host.files import read_json_object, read_records
+from jaxmem.host.files import read_json_object, read_records, read_text
 
 _FOLDER = Path(__file__).parent
 
@@ -12,6 +15,18 @@ def calibration_pairs() -> list[tuple[str, str]]:
     """Generic questions and answers, from `scripts/make_calibration_pairs.py`."""
     records = read_records(_FOLDER / "calibration_pairs.jsonl")
     return [(record["question"], record["answer"]) for _, record in records]
+
+
+@cache
+def general_knowledge() -> list[tuple[str, list[str]]]:
+    """Easy questions, each with the answers that count as right."""
+    records = read_records(_FOLDER / "general_knowledge.jsonl")
+    return [(record["question"], record["answers"]) for _, record in records]
+
+
+@cache
+def recall_material() -> dict[str, Any]:
+    return tomllib.loads(read_text(_FOLDER / "recall.toml"))
 
 
 def demo_episode() -> Episode:

@@ -1,0 +1,74 @@
+"""Training examples: from users' JSON files, or from the `recall` generator."""
+
+from pathlib import Path
+
+from jaxmem.data import recall
+from jaxmem.errors import require
+from jaxmem.host.files import Record, read_records
+from jaxmem.text.tokenizer import whole_characters
+
+Example = dict[str, list[dict[str, str]]]
+"""Named lists of flat records: `taught` and `asked` pairs, or `messages`."""
+
+_ROLES = ("system", "user", "assistant")
+
+
+def _pair(record: Record) -> dict[str, str]:
+    return {key: whole_characters(record.text(key)).strip() for key in ("question", "answer")}
+
+
+def _records(path: Path, layout: str) -> list[Record]:
+    records = [Record(fields, place, layout) for place, fields in read_records(path)]
+    require(bool(records), f"{path} holds no examples.")
+    return records
+
+
+def read_quizzes(path: Path) -> list[Example]:
+    """Each example has pairs to write and pairs to ask, which by default are the same."""
+
+    def pairs(record: Record, key: str) -> list[dict[str, str]]:
+        found = [_pair(child) for child in record.children(key)]
+        require(bool(found), f"{record.place}: {key!r} is empty.")
+        return found
+
+    layout = '{"taught": [{"question", "answer"}, ...], "asked": [...]}'
+    return [
+        {
+            "taught": pairs(r, "taught"),
+            "asked": pairs(r, "asked" if "asked" in r.fields else "taught"),
+        }
+        for r in _records(path, layout)
+    ]
+
+
+def read_conversations(path: Path) -> list[Example]:
+    """Each example is a list of messages, or a pair, which counts as two."""
+
+    def message(record: Record) -> dict[str, str]:
+        role = record.text("role").strip().lower()
+        require(role in _ROLES, f"{record.place}: the role must be one of {', '.join(_ROLES)}.")
+        content = str(record.get("content", str, int, float))
+        return {"role": role, "content": whole_characters(content)}
+
+    def messages(record: Record) -> list[dict[str, str]]:
+        if "messages" not in record.fields:
+            texts = zip(_ROLES[1:], _pair(record).values(), strict=True)
+            return [{"role": role, "content": text} for role, text in texts]
+        found = [message(child) for child in record.children("messages")]
+        replies = any(m["role"] == "assistant" for m in found)
+        require(replies, f"{record.place}: there is no assistant message to learn from.")
+        return found
+
+    layout = '{"messages": [{"role", "content"}, ...]} or {"question", "answer"}'
+    return [{"messages": messages(record)} for record in _records(path, layout)]
+
+
+def recall_quiz(settings: recall.Recall, seed: int, number: int) -> Example:
+    """An episode's pairs, then its reworded and corrected questions."""
+    episode = recall.recall_episode(settings, seed, number)
+    asked = [q for q in episode.questions if q.category in (recall.REWORDED, recall.CORRECTED)]
+    taught = [turn.pair for turn in episode.turns if turn.pair]
+    return {
+        "taught": [{"question": question, "answer": answer} for question, answer in taught],
+        "asked": [{"question": q.text, "answer": q.answer} for q in asked],
+    }

@@ -1,0 +1,145 @@
+"""The `recall` benchmark: a seeded stream of invented facts, each with its ready pair.
+
+A write is a grid of four new people by four relations, so an answer needs both the person and the
+relation. From the second write on, two cells give way to corrections of earlier facts, and those
+cells become the questions that were never taught.
+"""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from jaxmem.data.bundled import general_knowledge, recall_material
+from jaxmem.data.episodes import Episode, Question, Turn
+from jaxmem.errors import require
+
+AS_WRITTEN, REWORDED, CORRECTED, NEVER_TAUGHT, GENERAL = range(1, 6)
+CATEGORIES = {
+    AS_WRITTEN: "as written",
+    REWORDED: "reworded",
+    CORRECTED: "corrected",
+    NEVER_TAUGHT: "never taught",
+    GENERAL: "general knowledge",
+}
+_SIDE = 4
+WRITE = _SIDE * _SIDE
+_CORRECTIONS = 2
+_TRAINING_WORDINGS = 3
+_MOST_FACTS = 4096  # the smallest split has names for this many
+
+
+@dataclass(frozen=True)
+class Recall:
+    facts: int = 256
+    """Statements in an episode, corrections included."""
+    split: Literal["train", "tune", "report"] = "report"
+    """Each has its own people and rewordings; the last two have relations of their own too."""
+
+    def __post_init__(self) -> None:
+        require(
+            0 < self.facts <= _MOST_FACTS and self.facts % WRITE == 0,
+            f"facts must be a multiple of {WRITE} up to {_MOST_FACTS}, but is {self.facts}.",
+        )
+
+
+class _Relation(NamedTuple):
+    statement: str
+    questions: list[str]
+    values: str
+    held_out: str = ""
+
+
+class _Fact(NamedTuple):
+    person: str
+    relation: _Relation
+    value: str
+    question: str
+    reworded: str
+    write: int
+
+    def turn(self, opening: str = "") -> Turn:
+        text = opening + self.relation.statement.format(person=self.person, value=self.value)
+        return Turn(text, pair=(self.question, self.value))
+
+
+class _Story(NamedTuple):
+    turns: list[Turn]
+    standing: list[_Fact]
+    corrected: list[_Fact]
+    never_taught: list[_Fact]
+
+
+def recall_episode(settings: Recall, seed: int, number: int) -> Episode:
+    """Its `unrelated` turns are a story of the same kind about other people."""
+    name = f"{settings.split}-{settings.facts}-{seed}-{number}"
+    rng, count = random.Random(name), settings.facts // _SIDE
+    material = recall_material()
+    people = _people(material["people"][settings.split], count, rng)
+    strangers = _people(
+        material["people"]["tune" if settings.split == "train" else "train"], count, rng
+    )
+    story, unrelated = _story(settings, people, rng), _story(settings, strangers, rng)
+    questions = (
+        Question(f"{name}:{index}", text, answers[0], category, tuple(answers[1:]), groups)
+        for index, (text, answers, category, groups) in enumerate(_questions(story))
+    )
+    return Episode(name, tuple(story.turns), tuple(questions), tuple(unrelated.turns))
+
+
+def _people(first_names: str, count: int, rng: random.Random) -> list[str]:
+    """With surnames, if there are too few first names."""
+    names = first_names.split()
+    if len(names) < count:
+        names = list(map(" ".join, itertools.product(names, recall_material()["surnames"].split())))
+    return rng.sample(names, count)
+
+
+def _story(settings: Recall, people: list[str], rng: random.Random) -> _Story:
+    relations = [_Relation(**fields) for fields in recall_material()["relations"]]
+    relations = [relation for relation in relations if relation.held_out in ("", settings.split)]
+
+    def invent(person: str, relation: _Relation, value: str, write: int) -> _Fact:
+        wordings = [question.format(person=person) for question in relation.questions]
+        written, other = rng.sample(wordings[:_TRAINING_WORDINGS], 2)
+        reworded = {"train": other, "tune": wordings[-2], "report": wordings[-1]}[settings.split]
+        return _Fact(person, relation, value, written, reworded, write)
+
+    story = _Story([], [], [], [])
+    for write, first in enumerate(range(0, len(people), _SIDE), 1):
+        grid = [
+            invent(person, relation, value, write)
+            for relation in rng.sample(relations, _SIDE)
+            for person, value in zip(
+                people[first : first + _SIDE],
+                rng.sample(relation.values.split(), _SIDE),
+                strict=True,
+            )
+        ]
+        rng.shuffle(grid)
+        turns = []
+        for _ in range(_CORRECTIONS if story.standing else 0):
+            old = story.standing.pop(rng.randrange(len(story.standing)))
+            value = rng.choice([v for v in old.relation.values.split() if v != old.value])
+            story.corrected.append(old._replace(value=value, write=write))
+            story.never_taught.append(grid.pop())
+            turns.append(story.corrected[-1].turn("Correction: "))
+        story.standing.extend(grid)
+        turns += [fact.turn() for fact in grid]
+        story.turns.extend(rng.sample(turns, len(turns)))
+    return story
+
+
+def _questions(story: _Story) -> Iterator[tuple[str, list[str], int, tuple[str, ...]]]:
+    for fact in story.standing:
+        yield fact.question, [fact.value], AS_WRITTEN, (f"as written, write {fact.write}",)
+    for fact in story.standing:
+        kind = "held-out" if fact.relation.held_out else "training"
+        yield fact.reworded, [fact.value], REWORDED, (f"reworded, {kind} relations",)
+    for fact in story.corrected:
+        yield fact.question, [fact.value], CORRECTED, ()
+    for fact in story.never_taught:  # the answer was drawn but never shown: this scores guessing
+        yield fact.question, [fact.value], NEVER_TAUGHT, ()
+    for question, answers in general_knowledge():
+        yield question, answers, GENERAL, ()

@@ -1,0 +1,85 @@
+"""SQuAD (Rajpurkar et al., 2016) as a memory test: read passages, then answer with them gone."""
+
+import random
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from jaxmem.data.episodes import Episode, Question, Turn
+from jaxmem.errors import require, require_positive
+from jaxmem.host.files import Record, read_records
+
+SOURCE = "dev-v1.1.json from rajpurkar.github.io/SQuAD-explorer"
+
+
+@dataclass(frozen=True)
+class Squad:
+    passages: int = 40
+    """Passages in one memory."""
+    split: Literal["all", "tune", "report"] = "all"
+    """An article is in `tune` or `report` by a hash of its title, whatever file it is in."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "passages")
+
+
+class _Passage(NamedTuple):
+    turn: Turn
+    """The article's title is its speaker, so that every span of it says what it is about."""
+    questions: list[Question]
+
+
+def read_squad(path: Path, settings: Squad, seed: int) -> list[Episode]:
+    """Deals the shuffled passages into episodes. `unrelated` is from articles that one lacks."""
+    passages = [_passage(number, *found) for number, found in enumerate(_paragraphs(path))]
+    ids = Counter(question.id for passage in passages for question in passage.questions)
+    require(bool(ids), f"{path} holds no question with an answer.")
+    [(name, count)] = ids.most_common(1)
+    require(count == 1, f"{path}: the id {name!r} is used {count} times.")
+
+    random.Random(seed).shuffle(passages)
+    chosen = [p for p in passages if settings.split in ("all", _split_of(p.turn.speaker))]
+    require(bool(chosen), f"{path} has no article in the split {settings.split!r}.")
+    episodes = []
+    for number, first in enumerate(range(0, len(chosen), settings.passages)):
+        mine = chosen[first : first + settings.passages]
+        titles = {passage.turn.speaker for passage in mine}
+        unrelated = [p.turn for p in passages if p.turn.speaker not in titles][: len(mine)]
+        questions = tuple(question for passage in mine for question in passage.questions)
+        turns = tuple(passage.turn for passage in mine)
+        episodes.append(Episode(f"squad-{number}", turns, questions, tuple(unrelated)))
+    return episodes
+
+
+def _split_of(title: str) -> str:
+    return ("tune", "report")[zlib.crc32(title.encode(errors="replace")) % 2]
+
+
+def _paragraphs(path: Path) -> Iterator[tuple[Record, str, list[Record]]]:
+    """Each paragraph with its title and questions, from the official layout or the flat one."""
+    for place, fields in read_records(path):
+        record = Record(fields, place, SOURCE)
+        if "data" not in fields:
+            yield record, record.get("title", str), record.children("questions")
+            continue
+        for article in record.children("data"):
+            for paragraph in article.children("paragraphs"):
+                yield paragraph, article.get("title", str), paragraph.children("qas")
+
+
+def _passage(number: int, paragraph: Record, title: str, qas: list[Record]) -> _Passage:
+    questions = []
+    for index, qa in enumerate(qas):
+        if answers := list(dict.fromkeys(map(str, _answers(qa)))):  # SQuAD 2 has some with none
+            name = str(qa.fields.get("id", f"{number}:{index}"))
+            questions.append(Question(name, qa.text("question"), answers[0], 0, (*answers[1:],)))
+    return _Passage(Turn(paragraph.text("context"), title.replace("_", " ").strip()), questions)
+
+
+def _answers(qa: Record) -> list[Any]:
+    if "answers" in qa.fields:
+        return [answer.get("text", str, int, float) for answer in qa.children("answers")]
+    return [qa.get("answer", str, int, float)]

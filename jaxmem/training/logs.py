@@ -1,0 +1,49 @@
+"""Metrics as JSON Lines and, if asked for, for TensorBoard."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmem.errors import InputError
+from jaxmem.host.files import write_text
+
+
+class Log:
+    """Lines of `{"step", ...}`. A number that is not finite is written as null."""
+
+    def __init__(self, path: Path, kept_steps: int, tensorboard: bool) -> None:
+        """Drops what came after the checkpoint at `kept_steps`: those steps will be run again."""
+        # A kill can leave half a line after the last line break.
+        whole = path.read_text().split("\n")[:-1] if kept_steps and path.exists() else []
+        self.lines = [line for line in map(json.loads, whole) if line["step"] <= kept_steps]
+        write_text(path, "".join(json.dumps(line) + "\n" for line in self.lines))
+        self._path, self._board = path, None
+        if tensorboard:
+            try:
+                from tensorboardX import SummaryWriter
+            except ImportError as error:
+                raise InputError("tensorboard = true needs `pip install tensorboardX`.") from error
+            folder = path.parent / "tensorboard" / path.stem
+            self._board = SummaryWriter(str(folder), purge_step=kept_steps + bool(kept_steps))
+
+    def add(self, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        values = {name: np.asarray(x).item() for name, x in metrics.items()}
+        line = {"step": step} | {
+            name: x if math.isfinite(x) else None for name, x in values.items()
+        }
+        with self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        if self._board is not None:
+            for name in values:
+                if line[name] is not None:
+                    self._board.add_scalar(name, line[name], step)
+        self.lines.append(line)
+        return line
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
