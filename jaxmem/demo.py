@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jax
-
 from jaxmem.data.bundled import demo_episode
 from jaxmem.data.episodes import Episode
 from jaxmem.errors import require
 from jaxmem.host.hub import DEFAULT_MODEL
 from jaxmem.host.progress import Report, silent
 from jaxmem.models.checkpoint import load_model
-from jaxmem.rollout.agents import Settings, make_agent
+from jaxmem.rollout.agents import Settings, make_agents, seed_key
 from jaxmem.rollout.evidence import Note
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.text.tokenizer import load_tokenizer
@@ -45,7 +43,7 @@ def run_demo(
         not settings.extraction.question_aware,
         "The demo reads once for all its questions, so extraction.question_aware must be false.",
     )
-    agent, episode, key = make_agent("weights", settings), demo_episode(), jax.random.key(seed)
+    [agent], episode, key = make_agents(["weights"], settings), demo_episode(), seed_key(seed)
     questions = [question.text for question in episode.questions]
 
     report("loading the model", 0, 1)

@@ -31,4 +31,6 @@ def unknown(kind: str, name: str, known: Iterable[str], likely: Iterable[str] = 
         or difflib.get_close_matches(name, names, n=1)
     )
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    if not nearest and len(names) > 20:
+        hint = "The manual lists them all."
     return InputError(f"Unknown {kind} {name!r}. {hint}")

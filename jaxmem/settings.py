@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any, Literal, NewType, TypeVar
 
 from jaxmem.errors import InputError, require, unknown
-from jaxmem.host.files import read_text
+from jaxmem.host.files import read_text, sha256
 
 T = TypeVar("T")
 Location = NewType("Location", str)
 """A setting that may name a file. In a TOML file, a relative one is looked for beside it first."""
 NOWHERE = Location("")
+TOY = Location("toy")
+"""Stands for a small untrained model, and never for a folder."""
 
 
 def _leaves(settings: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -34,6 +36,15 @@ def _leaves(settings: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
 def flatten(settings: Any) -> dict[str, Any]:
     """Every setting's value by its dotted key. A function is given as `module:name`."""
     return {key: _name(value) if callable(value) else value for key, _, value in _leaves(settings)}
+
+
+def identify(settings: Any) -> dict[str, Any]:
+    """`flatten`, with a file's hash in place of its path: it may move, but must not change."""
+    return flatten(settings) | {
+        key: f"sha256:{sha256(Path(value))}"
+        for key, hint, value in _leaves(settings)
+        if hint is Location and value and Path(value).expanduser().is_file()
+    }
 
 
 def _name(function: Any) -> str:
@@ -78,7 +89,7 @@ def _from_file(path: Path, hints: Mapping[str, Any]) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(f"{path}: {error}") from error
     for key, value in values.items():
-        if hints[key] is Location and value and (path.parent / value).exists():
+        if hints[key] is Location and value not in ("", TOY) and (path.parent / value).exists():
             values[key] = str((path.parent / value).resolve())
     return values
 

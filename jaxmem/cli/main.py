@@ -1,5 +1,6 @@
 """The `jaxmem` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
+import io
 import json as json_module
 import logging
 import sys
@@ -96,6 +97,7 @@ def score(
     data: Path | None = None,
     agent: str | None = None,
     json: bool = False,
+    config: Path | None = None,
     limit: int | None = None,
     seed: int = 0,
     set: Assignments = (),
@@ -107,6 +109,7 @@ def score(
         predictions: JSON Lines of id and prediction.
         agent: Whose predictions to score, if the file holds several agents'.
         json: Print JSON, with the score of each prediction.
+        config: For recall, the run's file of settings.
         limit: For recall, the run's --limit.
         seed: For recall, the run's --seed.
     """
@@ -114,7 +117,7 @@ def score(
     from jaxmem.rollout.agents import Settings
     from jaxmem.settings import override
 
-    settings = override(Settings(), set)
+    settings = override(Settings(), set, config)
     scores = score(
         benchmark, predictions, data=data, agent=agent, limit=limit, settings=settings, seed=seed
     )
@@ -163,6 +166,8 @@ class _Warnings(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may have no ✓, or no θ
+        sys.stdout.reconfigure(errors="replace")
     logger = logging.getLogger("jaxmem")
     logger.handlers, logger.propagate = [_Warnings()], False
     try:

@@ -93,8 +93,9 @@ def print_results(results: dict[str, Any], out: Path) -> None:
 
 def print_scores(scores: dict[str, Any]) -> None:
     parts = {f"{number} {c['name']}": c for number, c in scores["categories"].items()}
-    rows = [(name, c["n"], c["f1"], c["em"]) for name, c in (parts | {"headline": scores}).items()]
-    _print_table("", ["Category", "n", "F1", "EM"], rows)
+    parts["headline"] = scores
+    rows = [(name, c["n"], c["f1"], c["em"], c["contains"]) for name, c in parts.items()]
+    _print_table("", ["Category", "n", "F1", "EM", "Contains"], rows)
 
 
 def print_training(result: dict[str, Any], out: Path) -> None:

@@ -1,5 +1,6 @@
 """A benchmark is a source of episodes, its scores, and the categories that its headline covers."""
 
+import itertools
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -37,7 +38,8 @@ class Benchmark:
     categories: Mapping[int, str] = field(default_factory=dict)
     apart: tuple[int, ...] = ()
     """Categories that are reported, but left out of the headline."""
-    sampled_last: tuple[int, ...] = ()
+    even_sample: bool = False
+    """Sample all categories alike, and not the headline's first."""
     context_spans: int = 0
     """The size of a write, unless the settings give one."""
 
@@ -52,7 +54,12 @@ class Benchmark:
         require(count > 0, "--max-questions must be 1 or more.")
         shuffled = list(episode.questions)
         random.Random(f"{seed}:{episode.id}").shuffle(shuffled)
-        kept = set(sorted(shuffled, key=lambda q: q.category in self.sampled_last)[:count])
+        if self.even_sample:  # the first of each category, then the second of each, and so on
+            seen = {category: itertools.count() for category in self.categories}
+            shuffled.sort(key=lambda q: (next(seen[q.category]), q.category))
+        else:
+            shuffled.sort(key=lambda q: q.category in self.apart)
+        kept = set(shuffled[:count])
         return replace(episode, questions=tuple(q for q in episode.questions if q in kept))
 
 
@@ -67,6 +74,7 @@ _BENCHMARKS = {
         _recall,
         categories=recall.CATEGORIES,
         apart=(recall.NEVER_TAUGHT, recall.GENERAL),
+        even_sample=True,
         context_spans=recall.WRITE,
     ),
     "squad": Benchmark(lambda r: squad.read_squad(r.file(squad.SOURCE), r.settings.squad, r.seed)),
@@ -77,7 +85,6 @@ _BENCHMARKS = {
         metrics.exact_match,
         locomo.CATEGORIES,
         apart=(locomo.ADVERSARIAL,),
-        sampled_last=(locomo.ADVERSARIAL,),
     ),
 }
 

@@ -75,7 +75,7 @@ class Panel:
         reading, pairs, seconds = agent.reading, None, 0.0
         if reading.rule and reading.extraction and reading.extraction.independent:
             extractor = replace(agent, reading=replace(reading, rule=None, final_write=True))
-            extracted = self._text_agent(extractor, report).read(
+            extracted = self.text_agent(extractor, report).read(
                 turns,
                 key,
                 snapshot=self._snapshot(extractor, scratch),
@@ -83,7 +83,7 @@ class Panel:
             )
             pairs, seconds = extracted.pairs, extracted.seconds
 
-        reader = self._text_agent(agent, report)
+        reader = self.text_agent(agent, report)
         snapshot = self._snapshot(agent, scratch)
         known = reader.read(
             turns, key, question=questions[0], pairs=pairs, snapshot=snapshot, report=report
@@ -101,7 +101,7 @@ class Panel:
         alike = (other.name for other in self.agents if other.reading == agent.reading)
         return scratch / f"{next(alike, 'extraction')}.safetensors"
 
-    def _text_agent(self, agent: Agent, report: Report) -> TextAgent:
+    def text_agent(self, agent: Agent, report: Report) -> TextAgent:
         if agent.reading not in self._prepared:
             report("preparing", 0, 1)
             prepared = TextAgent.create(agent, self.model, self.tokenizer, self.key)

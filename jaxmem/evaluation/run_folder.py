@@ -40,8 +40,8 @@ class RunFolder:
 
     def abandon_if_unused(self) -> None:
         """Lets a run that failed before any work be started again with other arguments."""
-        if [path.name for path in self.scratch.iterdir()] == ["run.json"]:
-            shutil.rmtree(self.scratch)
+        if {path.name for path in self.scratch.iterdir()} <= {"run.json", ".lock"}:
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
     def finish(self, results: dict[str, Any], predictions: list[dict[str, Any]]) -> dict[str, Any]:
         lines = "".join(json.dumps(row) + "\n" for row in predictions)
@@ -67,5 +67,5 @@ def require_same_run(folder: Path, stored: dict[str, Any], header: dict[str, Any
         require(
             old.get(key) == value,
             f"{folder} holds another run: its {key} is {old.get(key)!r}, not {value!r}. "
-            "Choose another --out.",
+            "Choose another --out, or delete that run.",
         )

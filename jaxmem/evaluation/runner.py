@@ -1,6 +1,7 @@
 """`evaluate`: agents on a benchmark, from its data file to a folder of results."""
 
 import json
+import logging
 import shutil
 import sys
 import zlib
@@ -19,12 +20,12 @@ from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.panel import Panel
 from jaxmem.evaluation.run_folder import RunFolder
 from jaxmem.evaluation.scoring import bootstrap_interval, percent, summarise
-from jaxmem.host.files import read_json_object, sha256, write_text
-from jaxmem.host.hub import DEFAULT_MODEL
+from jaxmem.host.files import exclusively, read_json_object, sha256, write_text
+from jaxmem.host.hub import DEFAULT_MODEL, local_fingerprint
 from jaxmem.host.progress import Report, silent, within
 from jaxmem.models.checkpoint import load_model
-from jaxmem.rollout.agents import Agent, Settings, make_agent
-from jaxmem.settings import flatten
+from jaxmem.rollout.agents import Agent, Settings, make_agents, seed_key
+from jaxmem.settings import identify
 from jaxmem.text.tokenizer import load_tokenizer
 
 _TOTALS = ("seconds", "pairs", "rejected_writes", "evicted_slots")
@@ -65,8 +66,7 @@ def evaluate(
     """
     found, settings = find_benchmark(benchmark), settings or Settings()
     settings = replace(settings, context_spans=settings.context_spans or found.context_spans)
-    members = [make_agent(name, settings) for name in dict.fromkeys(agents)]
-    require(bool(members), "Name at least one agent.")
+    members, key = make_agents(agents, settings), seed_key(seed)
     entrants = [_Entrant(agent) for agent in members]
     entrants += [_Entrant(agent, True) for agent in members if control and agent.name != "none"]
     episodes = found.episodes(Request(data, settings, seed, limit))
@@ -77,32 +77,36 @@ def evaluate(
         f"{data} has no other conversation or article for a control to read.",
     )
 
-    files = {"data": data, "ridge": settings.ridge.learned, "sgd": settings.sgd.learned}
     config = {
-        **{f"{name}_sha256": sha256(Path(path)) for name, path in files.items() if path},
+        "data_sha256": data and sha256(Path(data)),
+        "model_sha256": local_fingerprint(model),
         "agents": [entrant.label for entrant in entrants],
         "limit": limit,
         "max_questions": max_questions,
         "seed": seed,
     }
-    header = {"benchmark": benchmark, "model": str(model), "config": config | flatten(settings)}
+    header = {"benchmark": benchmark, "model": str(model), "config": config | identify(settings)}
     folder = RunFolder(Path(out))
     if (finished := folder.open(header)) is not None:
+        logging.getLogger(__name__).warning("%s is finished: these are its stored results.", out)
         return finished
-    try:
-        report("loading the model", 0, 1)
-        tokenizer, decoder = load_tokenizer(model), load_model(model, settings.dtype)
-        panel = Panel(members, decoder, tokenizer, jax.random.key(seed))
-        parts = [
-            part
-            for number, episode in enumerate(episodes)
-            for part in _run_episode(
-                found, panel, entrants, episode, folder.scratch / str(number), report
-            )
-        ]
-    except BaseException:
-        folder.abandon_if_unused()
-        raise
+    with exclusively(folder.scratch):
+        try:
+            report("loading the model", 0, 1)
+            tokenizer, decoder = load_tokenizer(model), load_model(model, settings.dtype)
+            panel = Panel(members, decoder, tokenizer, key)
+            for agent in members:  # now, so that a wrong setting costs no reading
+                panel.text_agent(agent, within(agent.name, report))
+            parts = [
+                part
+                for n, episode in enumerate(episodes)
+                for part in _run_episode(
+                    found, panel, entrants, episode, folder.scratch / str(n), report
+                )
+            ]
+        except BaseException:
+            folder.abandon_if_unused()
+            raise
 
     results = header | {
         "agents": {e.label: _results(found, episodes, parts, e.label) for e in entrants},

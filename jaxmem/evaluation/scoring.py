@@ -79,7 +79,9 @@ def score(
         require(
             name in questions,
             f"{place}: {data or benchmark} has no question {name!r}. Its ids look like "
-            f"{next(iter(questions), '')!r}.",
+            f"{next(iter(questions), '')!r}."
+            + " Give the run's --seed, --limit and recall settings."
+            * (data is None),
         )
         require(questions[name] not in texts, f"{place}: a second prediction for {name}.")
         texts[questions[name]] = str(record["prediction"])

@@ -4,8 +4,11 @@ import codecs
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
 
 from jaxmem.errors import InputError, require
 
@@ -17,12 +20,21 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_JSON_NAMES = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+    type(None): "null",
+}
 
 
 def read_text(path: Path) -> str:
     """The file's text with `\\n` line ends: Unicode with a byte order mark, UTF-8, or ANSI."""
     try:
-        data = path.read_bytes()
+        data = path.expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     marked = [name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)]
@@ -89,7 +101,7 @@ class Record(NamedTuple):
         value = self.fields[key]
         require(
             type(value) in kinds,
-            f"{self.place}: {key!r} is {type(value).__name__}, not {kinds[0].__name__}.",
+            f"{self.place}: {key!r} is {_JSON_NAMES[type(value)]}, not {_JSON_NAMES[kinds[0]]}.",
         )
         return value
 
@@ -115,7 +127,7 @@ def _invalid_json(path: Path, error: json.JSONDecodeError) -> InputError:
 
 def sha256(path: Path) -> str:
     try:
-        with path.open("rb") as file:
+        with path.expanduser().open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -134,3 +146,14 @@ def write_bytes(path: Path, data: bytes) -> None:
         partial.replace(path)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """Keeps other jaxmem processes out. The lock ends with the process, however that ends."""
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is working in {folder}.") from None
+    with lock:
+        yield

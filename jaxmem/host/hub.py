@@ -1,9 +1,11 @@
 """Finding a checkpoint: a local folder, or a Hugging Face id to download."""
 
+import hashlib
 from functools import partialmethod
 from pathlib import Path
 
 from jaxmem.errors import InputError, require
+from jaxmem.host.files import sha256
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -35,3 +37,12 @@ def checkpoint_folder(model: str | Path, *, weights: bool) -> Path:
             f"{str(model)!r} is neither a folder nor a Hugging Face model that could be "
             f"downloaded: {reason}"
         ) from error
+
+
+def local_fingerprint(model: str | Path) -> str | None:
+    """A hash of a folder's checkpoint, which training may replace. None for a Hugging Face id."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        return None
+    paths = sorted({path for name in TEXT_FILES + _WEIGHT_FILES for path in folder.glob(name)})
+    return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()

@@ -39,7 +39,7 @@ def _description(rule: Any, model: Decoder, prefix: Tokens) -> dict[str, Any]:
 
 def save_params(path: Path, params: Any, rule: Any, model: Decoder, prefix: Tokens) -> None:
     """`rule`, `model` and the prompt's `prefix` say what the parameters were learned for."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for field, value in params._asdict().items():
         if isinstance(value, dict):
             tensors |= {f"{field}/{s.layer}/{s.projection}": x for s, x in value.items()}
@@ -53,7 +53,7 @@ def save_params(path: Path, params: Any, rule: Any, model: Decoder, prefix: Toke
 def load_params(path: Path, kind: type[P], rule: Any, model: Decoder, prefix: Tokens) -> P:
     """Refuses another rule's or model's file, and warns of other settings or another prompt."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        with safetensors.safe_open(path.expanduser(), "numpy") as file:
             stored = json.loads((file.metadata() or {})["jaxmem"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except FileNotFoundError as error:

@@ -76,6 +76,10 @@ def sites_of(model: Decoder, layers: Sequence[int], projections: Sequence[str]) 
     """Negative layers count from the top and, as in a slice, may reach below a shallow model."""
     depth = model.config.layers
     indices = sorted({layer + depth * (layer < 0) for layer in layers if layer >= -depth})
+    require(
+        all(layer < depth for layer in layers),
+        f"A write rule's layers are {list(layers)}, but this model's go from 0 to {depth - 1}.",
+    )
     sites = [Site(layer, projection) for layer in indices for projection in projections]
     require(bool(sites), f"A write rule needs a projection, and a layer of this model's {depth}.")
     return sites

@@ -1,7 +1,11 @@
 """An agent is a configuration of one loop: how it reads, and what it answers from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import jax
+from jaxtyping import Array
 
 from jaxmem.data.recall import Recall
 from jaxmem.data.squad import Squad
@@ -113,3 +117,23 @@ def make_agent(name: str, settings: Settings | None = None) -> Agent:
     if name not in agents:
         raise unknown("agent", name, agents)
     return agents[name]
+
+
+def make_agents(names: Sequence[str], settings: Settings) -> list[Agent]:
+    """Each named agent once. Learned parameters that none of them would use are a mistake."""
+    require(not isinstance(names, str), "Pass a list of agents, not one string.")
+    require(bool(names), "Name at least one agent.")
+    require("," not in "".join(names), "Separate the agents with spaces, not commas.")
+    agents = [make_agent(name, settings) for name in dict.fromkeys(names)]
+    rules = [agent.reading.rule for agent in agents if agent.reading.rule]
+    for name, rule in (("ridge", settings.ridge), ("sgd", settings.sgd)):
+        require(
+            not (rules and rule.learned) or rule in rules,
+            f"No chosen agent would use {name}.learned. Run weights or hybrid with rule={name}.",
+        )
+    return agents
+
+
+def seed_key(seed: int) -> Array:
+    require(0 <= seed < 2**32, "seed must be from 0 to 4294967295.")
+    return jax.random.key(seed)

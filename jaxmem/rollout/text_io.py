@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
 from jaxmem.data.episodes import Turn
-from jaxmem.envs.spans import cut_spans, ready_pairs
+from jaxmem.envs.spans import Span, cut_spans, ready_pairs
 from jaxmem.envs.stream import stream_segments
 from jaxmem.errors import require
 from jaxmem.host.progress import Report, silent
@@ -23,10 +23,11 @@ from jaxmem.host.snapshots import load_snapshot, save_snapshot
 from jaxmem.memory.rows import Lesson, Pairs, encode_pairs, make_lesson
 from jaxmem.models.decoder import Decoder
 from jaxmem.rollout import episode
-from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.agents import Agent, Reading
 from jaxmem.rollout.episode import State, Step
 from jaxmem.rollout.evidence import Note, retriever
 from jaxmem.rollout.params import Params, prepare
+from jaxmem.settings import flatten
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
@@ -79,7 +80,7 @@ class TextAgent:
         *,
         question: str | None = None,
         pairs: Pairs | None = None,
-        snapshot: Path | None = None,
+        snapshot: str | Path | None = None,
         report: Report = silent,
     ) -> Recollection:
         """Reads the turns into an empty memory, a segment at a time.
@@ -87,9 +88,10 @@ class TextAgent:
         Args:
             question: the task, for question-aware extraction.
             pairs: another recollection's pairs from the same turns and span size.
-            snapshot: a file to save to after each segment. If it exists, reading resumes from it,
-                so it must come from this agent and these arguments.
+            snapshot: a file to save to after each segment. If it exists, reading resumes from it.
+                One of another text, key or settings is refused; the model is not checked.
         """
+        require(all(isinstance(turn, Turn) for turn in turns), "Pass each text as a Turn(text).")
         reading = self.agent.reading
         spans = cut_spans(turns, self.tokenizer, reading.shape)
         if pairs is None and reading.extraction and any(span.pairs for span in spans):
@@ -107,8 +109,9 @@ class TextAgent:
         _, shapes = jax.eval_shape(read, state, segments[0])
         no_steps = jax.tree.map(lambda x: np.zeros((0, *x.shape[1:]), x.dtype), shapes)
         now = _Progress(state, no_steps, np.zeros((), np.float32))
-        if snapshot is not None and snapshot.exists():
-            now = load_snapshot(snapshot, now)
+        source = _describe(reading, spans, state)
+        if snapshot is not None and Path(snapshot).exists():
+            now = load_snapshot(Path(snapshot), now, source)
         for index in range(len(now.steps.triggered) // reading.segment_steps, len(segments)):
             report("reading", index, len(segments))
             began = time.monotonic()
@@ -116,7 +119,7 @@ class TextAgent:
             steps = jax.tree.map(lambda *parts: np.concatenate(parts), now.steps, new)
             now = _Progress(state, steps, np.asarray(now.seconds + time.monotonic() - began))
             if snapshot is not None:
-                save_snapshot(snapshot, now)
+                save_snapshot(Path(snapshot), now, source)
 
         steps = jax.device_get(now.steps)
         self._warn_of_trouble(steps)
@@ -195,6 +198,14 @@ class TextAgent:
     def _warn_if_too_long(self, tokens: int) -> None:
         if tokens > (limit := self.params.model.config.max_positions):
             _log.warning("A prompt of %d tokens is past this model's context of %d.", tokens, limit)
+
+
+def _describe(reading: Reading, spans: Sequence[Span], start: State) -> str:
+    """What a reading is made from, in words that are the same in another process."""
+    parts = [flatten(part) for part in (reading.extraction, reading.rule) if is_dataclass(part)]
+    parts = [{key: value for key, value in part.items() if key != "learned"} for part in parts]
+    key = jax.random.key_data(start.key).tolist()
+    return repr((reading.shape, reading.segment_steps, parts, spans, start.task.to_lists(), key))
 
 
 def _by_span(pairs: Pairs, spans: int) -> Pairs:

@@ -9,8 +9,6 @@ from jaxmem.memory.unrolling import Unrolling
 from jaxmem.rollout.agents import Settings
 from jaxmem.settings import NOWHERE, Location
 
-TOY = "toy"
-
 
 @dataclass(frozen=True)
 class Learn:
@@ -117,7 +115,10 @@ class Training(Settings):
             or (self.rule, self.sgd.subspace, self.sgd.learned) == ("sgd", "random", ""),
             "meta.whitening_tokens needs rule = sgd, sgd.subspace = random and no sgd.learned.",
         )
-        require(0 <= self.seed < 2**32, "seed must be from 0 to 4294967295.")
+        require(
+            bool(self.learn.metric_b or self.ridge.learned) or not self.learn.metric_a,
+            "learn.metric_a has no gradient until metric_b moves. Set learn.metric_b too.",
+        )
         require(
             not (self.learn.model and self.dtype == "bfloat16"),
             "learn.model needs dtype float32: bfloat16 would round its updates away.",

@@ -32,7 +32,7 @@ def load_examples(config: Training) -> Splits:
     } | splits
 
 
-class Examples(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class Examples(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Lists of text records, as `array_record` files: those need no TensorFlow."""
 
     VERSION = tfds.core.Version("1.0.0")
@@ -84,5 +84,6 @@ def batches(
     dataset: grain.MapDataset, size: int, seed: int, encode: Callable[[Sequence[Example]], Any]
 ) -> grain.DatasetIterator:
     """Endless, and shuffled anew for each epoch."""
-    batched = dataset.shuffle(seed).repeat().batch(size, batch_fn=encode)
-    return iter(batched.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
+    in_turn = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    examples = dataset.shuffle(seed).repeat().to_iter_dataset(in_turn)
+    return iter(examples.batch(size, batch_fn=encode))

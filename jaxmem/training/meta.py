@@ -102,7 +102,10 @@ def meta_objective(
         kept = [f.name for f in fields(Settings) if f.name not in ("recall", "squad")]
         settings = {name: getattr(config, name) for name in kept}
         settings[config.rule] = replace(rule, learned="rule.safetensors")
-        write_text(out / "settings.toml", to_toml(Settings(**settings)))
+        settings["context_spans"] = config.context_spans or config.meta.rows_per_write
+        name = "model/, beside this file" if "model" in trainable else config.model
+        text = f"# For the model {name}.\n" + to_toml(Settings(**settings))
+        write_text(out / "settings.toml", text)
 
     trainable = {
         name: model if name == "model" else jax.tree.map(jnp.zeros_like, getattr(params.rule, name))

@@ -22,9 +22,11 @@ from jaxmem.host.progress import Report, silent
 from jaxmem.models.checkpoint import load_model
 from jaxmem.models.export import export_model
 from jaxmem.models.toy import write_toy_checkpoint
+from jaxmem.rollout.agents import seed_key
+from jaxmem.settings import TOY
 from jaxmem.text.tokenizer import load_tokenizer
 from jaxmem.training.checkpoints import Checkpoints
-from jaxmem.training.config import TOY, Training
+from jaxmem.training.config import Training
 from jaxmem.training.datasets import Splits, batches, load_examples, prepare_datasets
 from jaxmem.training.folder import claim
 from jaxmem.training.logs import Log
@@ -50,6 +52,7 @@ def train(
     out, last = Path(out), config.steps if steps is None else steps
     require(last > 0, "--steps must be 1 or more.")
     require(bool(config.learn.rates), "Nothing to train. Give a rate under learn, as learn.model.")
+    seed_key(config.seed)
     report("reading the examples", 0, 1)
     splits = load_examples(config)
     with claim(out, config):
@@ -87,7 +90,7 @@ def _optimise(
     last: int,
     report: Report,
 ) -> tuple[Trainable, dict[str, Any]]:
-    optimizer, key = make_optimizer(config), jax.random.key(config.seed)
+    optimizer, key = make_optimizer(config), seed_key(config.seed)
     take_step = jax.jit(partial(update, objective.measure, optimizer, config.micro_batch))
     measure, began = jax.jit(objective.measure), time.monotonic()
     data = batches(datasets["train"], config.batch, config.seed, objective.encode)
@@ -133,8 +136,8 @@ def _optimise(
                 stage = f"training, loss {line['loss']:.3f}"
             require(
                 state.skips_in_a_row < config.optimizer.max_skips,
-                f"{state.skips_in_a_row} steps in a row were not finite. Lower the learning rates. "
-                "For Adam inside a write, use jaxmem.memory.sgd:adam, which has an eps_root.",
+                f"{state.skips_in_a_row} steps in a row were not finite. Try lower learning rates, "
+                "in another --out. For Adam inside a write, use jaxmem.memory.sgd:adam.",
             )
             evaluate_if_due()
             if step % config.save_every == 0:
@@ -152,11 +155,13 @@ def _deferred_signals() -> Iterator[list[int]]:
     """Notes SIGTERM and Ctrl-C in a list, and acts on them when the block is over."""
     received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGTERM, signal.SIGINT)
-        if is_main
-    }
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous = {n: signal.signal(n, note) for n in (signal.SIGTERM, signal.SIGINT) if is_main}
     try:
         yield received
     finally:

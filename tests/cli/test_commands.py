@@ -1,4 +1,6 @@
+import io
 import json
+import shutil
 import subprocess
 import sys
 
@@ -65,7 +67,8 @@ def test_eval_runs_every_agent_and_score_agrees_with_it(checkpoint, locomo, tmp_
     assert (scored["n"], scored["f1"]) == (4, agents["hybrid"]["f1"])
 
     run(*command)  # a finished run is shown again, not repeated
-    assert capsys.readouterr() == (first.out, "")
+    again = capsys.readouterr()
+    assert again.out == first.out and "stored results" in again.err and "reading" not in again.err
     with pytest.raises(SystemExit, match="2"):
         run(*command, "--seed", 1)
     assert "its seed is 0, not 1" in capsys.readouterr().err
@@ -122,6 +125,9 @@ def test_demo_prints_the_chat_the_pairs_and_both_answers(checkpoint, capsys):
         (["eval", "locomo", "--data", "locomo.json", "--limit", "0"], "--limit"),
         (["eval", "locomo", "--data", "locomo.json", "--out", "locomo.json"], "Cannot write"),
         (["eval", "locomo", "--data", "locomo.json", "--model", "."], "tokenizer.json"),
+        (["eval", "recall", "--agents", "none,notes"], "spaces"),
+        (["eval", "recall", "--seed", 10**20], "seed must be"),
+        (["eval", "recall", "--set", "sgd.learned=locomo.json"], "rule=sgd"),
         (["demo", "--set", "ridge.slot=3"], "Did you mean 'ridge.slots'"),
         (["demo", "--set", "ridge.slots=many"], "ridge.slots must be a whole number"),
         (["demo", "--set", "ridge.slots=0"], "ridge.slots must be above 0"),
@@ -136,6 +142,14 @@ def test_a_mistake_exits_with_2_and_one_message(arguments, cause, locomo, capsys
     out, err = capsys.readouterr()
     assert out == "" and cause in err.splitlines()[-1] and err.count("jaxmem: ") == 1
     assert not list(locomo.parent.rglob("run.json"))
+
+
+def test_output_survives_a_terminal_without_unicode(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    with pytest.raises(SystemExit, match="0"):
+        run("--help")
+    print("✓", flush=True)
+    assert sys.stdout.buffer.getvalue().endswith(b"?\n")
 
 
 def test_help_imports_no_jax():
@@ -153,6 +167,7 @@ def test_recall_writes_ready_pairs_sixteen_at_a_time_beside_a_control(checkpoint
     agents = json.loads((out / "results.json").read_text())["agents"]
     assert list(agents) == ["notes", "weights", "notes-control", "weights-control"]
     assert {a["pairs"] for a in agents.values()} == {32}
+    assert {c["n"] for c in agents["notes"]["categories"].values()} == {2, 8, 9}
     gain = agents["weights"]["f1"] - agents["weights-control"]["f1"]
     assert agents["weights"]["over_control"]["f1"] == pytest.approx(gain)
     written = [row for row in predictions(out) if row["category"] == 1 and row["evidence"]]
@@ -192,3 +207,28 @@ def test_squad_is_answered_with_its_own_passages_or_with_others(checkpoint, tmp_
         ("0:0", "retrieval-control"): [],
         ("1:0", "retrieval-control"): [],
     }
+
+
+def test_a_wrong_setting_locks_no_folder_and_new_weights_are_another_run(
+    checkpoint, locomo, tmp_path, settings
+):
+    model = shutil.copytree(checkpoint, tmp_path / "model")
+
+    def evaluate(agents, *changes):
+        changed = jaxmem.override(settings, changes)
+        jaxmem.evaluate(
+            "locomo",
+            tmp_path / "run",
+            data=locomo,
+            model=model,
+            agents=agents,
+            limit=1,
+            settings=changed,
+        )
+
+    with pytest.raises(jaxmem.InputError, match="from 0 to 2"):
+        evaluate(["none", "tmem"], "sgd.layers=[40]")
+    evaluate(["none"])
+    (model / "model.safetensors").write_bytes(b"retrained")
+    with pytest.raises(jaxmem.InputError, match="model_sha256"):
+        evaluate(["none"])

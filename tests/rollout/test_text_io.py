@@ -80,6 +80,8 @@ def test_an_interrupted_reading_resumes_to_the_same_memory(reader, tmp_path):
     whole = weights.read(TURNS * 2, KEY)
     assert seen[0] == 1
     assert_close((resumed.state, resumed.steps), (whole.state, whole.steps), 0)
+    with pytest.raises(jaxmem.InputError, match="another text"):
+        weights.read(TURNS[::-1] * 2, KEY, snapshot=str(path))
 
 
 def test_special_tokens_in_a_turn_or_a_question_stay_text(reader, tokenizer):

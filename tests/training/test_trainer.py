@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -71,6 +72,10 @@ def test_sft_learns_the_replies_and_its_export_gives_them(configured, tmp_path, 
     (tmp_path / "pairs.jsonl").write_text('{"question": "a", "answer": "b"}')
     with pytest.raises(jaxmem.InputError, match=r"its data\.train is"):
         jaxmem.train(configured(), out)
+    shutil.rmtree(out / "checkpoints")
+    with pytest.raises(jaxmem.InputError, match="no checkpoint to resume"):
+        jaxmem.train(configured(), out)
+    assert list(out.glob("tensorboard/*"))
 
 
 def test_only_replies_are_targets_and_text_stays_text(tokenizer):
@@ -107,12 +112,12 @@ def test_a_step_that_is_not_finite_changes_only_the_key_and_the_count():
 
 def test_skipped_steps_are_reported_and_too_many_end_the_run(configured, tmp_path, monkeypatch):
     monkeypatch.setattr(sft_module, "measure", lambda *_: {"loss": jnp.float32(jnp.nan)})
-    assert jaxmem.train(configured(), tmp_path / "a", steps=2)["skipped"] == 2
+    assert jaxmem.train(configured("batch=1"), tmp_path / "a", steps=2)["skipped"] == 2
     assert [(x["loss"], x["skipped"]) for x in lines(tmp_path / "a/metrics.jsonl")] == [
         (None, True)
     ] * 2
     with pytest.raises(jaxmem.InputError, match="20 steps in a row"):
-        jaxmem.train(configured(), tmp_path / "a")
+        jaxmem.train(configured("batch=1"), tmp_path / "a")
 
 
 def test_a_second_trainer_is_refused(configured, tmp_path):
