@@ -60,7 +60,7 @@ quizzes = jax.jit(jax.vmap(jaxmem.quiz, (None, 0, None)))
 def sweep(
     rule: Sgd, model: Any, start: SgdParams, centre: float, tune: Episodes, report: Report
 ) -> dict[float, float]:
-    """Reworded recall by learning rate, in steps of √10, widened until the best is inside."""
+    """Reworded recall by rate, best first, in steps of √10 until the best is not at an end."""
     scores: dict[float, tuple[float, float]] = {}
     powers = np.arange(-2, 3)
     while True:
@@ -135,25 +135,22 @@ def main(
         tune = episodes(reader, training, "tune", tune_episodes)
         test = episodes(reader, training, "report", report_episodes)
 
-        def prepared(rule: Sgd, **changes: Any) -> SgdParams:
+        rule = training.sgd
+
+        def prepared(**changes: Any) -> SgdParams:
             return replace(rule, **changes).prepare(model, tune[0][0], KEY)
 
-        ours, paper = training.sgd, Sgd(epochs=training.sgd.epochs)
-        starts = {  # the rule, its parameters, and the middle of the first sweep
-            "paper": (paper, prepared(paper), 0.01),
-            "svd": (ours, prepared(ours, subspace="svd"), 0.01),
-            "random": (ours, prepared(ours, subspace="random"), 3.0),
-            "whitened": (ours, prepared(ours, learned=run / "start.safetensors"), 1000.0),
+        starts = {  # with the middle of the first sweep
+            "svd": (prepared(subspace="svd"), 0.01),
+            "random": (prepared(subspace="random"), 3.0),
+            "whitened": (prepared(learned=run / "start.safetensors"), 1000.0),
         }
         sweeps, tuned = {}, {}
-        for name, (rule, start, centre) in starts.items():
+        for name, (start, centre) in starts.items():
             sweeps[name] = sweep(rule, model, start, centre, tune, within(name, report))
             tuned[name] = start._replace(learning_rate=jnp.float32(next(iter(sweeps[name]))))
-        tuned["learned"] = prepared(ours, learned=run / "rule.safetensors")
-        shares = measure(paper, model, {"paper": tuned["paper"]}, test, within("paper", report))
-        shares |= measure(
-            ours, model, {n: p for n, p in tuned.items() if n != "paper"}, test, report
-        )
+        tuned["learned"] = prepared(learned=run / "rule.safetensors")
+        shares = measure(rule, model, tuned, test, report)
 
     def curve(name: str) -> dict[str, list[float]]:
         lines = [line for _, line in read_records(run / name)]
