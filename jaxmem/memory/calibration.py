@@ -8,10 +8,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxmem.batching import take
+from jaxmem.memory.factorisations import cholesky
 from jaxmem.memory.objective import run_tail, run_trunk, split_model
 from jaxmem.memory.rows import Batch, Lesson, pack_rows
 from jaxmem.memory.rule import memory_dtype
@@ -33,8 +33,7 @@ class Calibration(NamedTuple):
 def whitening(moment: Float[Array, "f f"], damping: float) -> Float[Array, "f f"]:
     """W with W Wᵀ = (C + damping · trace(C)/f · I)⁻¹: for ordinary keys, k·W is about white."""
     identity = jnp.eye(len(moment), dtype=moment.dtype)
-    root = jnp.linalg.cholesky(moment + damping * moment.diagonal().mean() * identity)
-    return solve_triangular(root, identity, lower=True).T
+    return cholesky(moment + damping * moment.diagonal().mean() * identity).inverse.T
 
 
 def calibrate(

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from jaxmem.errors import require, require_positive
 from jaxmem.memory import slots
 from jaxmem.memory.calibration import calibrate, whitening
+from jaxmem.memory.factorisations import dot
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import Split, measure_fit, run_trunk, split_model
 from jaxmem.memory.rows import Batch, Lesson, newest_answers, pack_rows
@@ -43,7 +44,6 @@ class RidgeParams(NamedTuple):
 
 def features(params: RidgeParams, site: Site, keys: Float[Array, "keys inputs"]) -> Array:
     """φ(k) = (s ⊙ k) W (I + a b). A write at k changes the output at k′ by about φ(k)·φ(k′)."""
-    dot = partial(jnp.matmul, precision="highest")
     white = dot(keys * params.metric_scale[site], params.whitening[site])
     return white + dot(dot(white, params.metric_a[site]), params.metric_b[site])
 

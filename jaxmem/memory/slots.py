@@ -7,18 +7,13 @@ For one projection, with M the second moment of all keys so far and M₀ its val
 A slot is one column of U with its row of B. As a `LowRank`, U is `a` and B is `b`.
 """
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmem.memory.factorisations import cholesky, dot, eigenvectors
 from jaxmem.models.fast_weights import LowRank
-
-# A TPU multiplies in bfloat16 by default, and M⁻¹ is a small difference of large terms.
-_dot = partial(jnp.matmul, precision="highest")
 
 
 class Directions(NamedTuple):
@@ -30,7 +25,7 @@ class Directions(NamedTuple):
 
     def change(self, values: Float[Array, "keys outputs"]) -> LowRank:
         """A Z, ready to go into slots."""
-        return LowRank(self.columns, _dot(self.mixing, values))
+        return LowRank(self.columns, dot(self.mixing, values))
 
 
 def write_directions(
@@ -44,11 +39,10 @@ def write_directions(
     With P = M⁻¹Kᵀ and L = cholesky(I/w + K P), the columns are P L⁻ᵀ, and A = P (I + K P)⁻¹.
     `prior` is M₀⁻¹Kᵀ and `protection` is w. A key of zeros gets a column of zeros.
     """
-    p = prior - _dot(u, _dot(keys, u).T)
-    overlap, identity = _dot(keys, p), jnp.eye(len(keys), dtype=keys.dtype)
-    root = jnp.linalg.cholesky(identity / protection + overlap)
-    columns = solve_triangular(root, p.T, lower=True).T
-    return Directions(columns, cho_solve(cho_factor(identity + overlap), root).T)
+    p = prior - dot(u, dot(keys, u).T)
+    overlap, identity = dot(keys, p), jnp.eye(len(keys), dtype=keys.dtype)
+    root, gain = cholesky(identity / protection + overlap), cholesky(identity + overlap).inverse
+    return Directions(dot(p, root.inverse.T), dot(dot(gain, root.lower).T, gain))
 
 
 def extended(slots: LowRank, change: LowRank) -> LowRank:
@@ -75,6 +69,5 @@ def compress(slots: LowRank, count: Int[Array, ""]) -> LowRank:
     many kept it survives whole. What is dropped lowers M, never below M₀: old keys lose some
     protection. The choice of Q carries no gradient.
     """
-    b = jax.lax.stop_gradient(slots.b)
-    rotation = jnp.linalg.eigh(_dot(b, b.T))[1][:, ::-1] * (jnp.arange(len(b)) < count)
-    return LowRank(_dot(slots.a, rotation), _dot(rotation.T, slots.b))
+    rotation = eigenvectors(dot(slots.b, slots.b.T)) * (jnp.arange(len(slots.b)) < count)
+    return LowRank(dot(slots.a, rotation), dot(rotation.T, slots.b))

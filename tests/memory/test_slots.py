@@ -1,10 +1,13 @@
+import re
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxmem.memory import slots
 from jaxmem.models.fast_weights import LowRank
-from tests.helpers import assert_close
+from tests.helpers import assert_close, stack
 
 INPUTS, OUTPUTS, SLOTS = 40, 10, 36
 
@@ -50,3 +53,14 @@ def test_deeper_compression_loses_no_more_than_the_largest_dropped_direction(wri
     implied = np.linalg.inv(np.linalg.inv(start) - u @ u.T)
     assert np.linalg.eigvalsh(implied - start).min() > -1e-2
     assert np.linalg.eigvalsh(moment - implied).min() > -1e-2
+
+
+def test_a_group_makes_no_batched_lapack_call_which_could_deadlock(written):
+    def loss(keys, memory):
+        memory = slots.compress(memory, 6)
+        return slots.write_directions(keys.T, memory.a, keys, 5.0).change(keys @ memory.a).b.sum()
+
+    group = jnp.ones((7, 4, INPUTS)), stack([written[0]] * 7)
+    text = jax.jit(jax.vmap(jax.grad(loss, (0, 1)))).lower(*group).as_text()
+    calls = re.findall(r"custom_call @lapack.*", text)
+    assert (calls or jax.default_backend() != "cpu") and not any("<7x" in call for call in calls)
