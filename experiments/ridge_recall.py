@@ -1,6 +1,6 @@
 """How many of 64 invented facts a model recalls from its weights, after four writes of 16.
 
-    python -m experiments.ridge_recall [--rule ridge|sgd] [--seeds 0 1 2] [--set KEY=VALUE]
+    python -m experiments.ridge_recall [--rule ridge|sgd] [--seeds N...] [--set KEY=VALUE]
 
 The defaults were chosen on seed 100. A reply counts if it contains the fact's value.
 """
@@ -65,7 +65,7 @@ def measure(
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     rule: Literal["ridge", "sgd"] = "ridge",
-    seeds: tuple[int, ...] = (0, 1, 2),
+    seeds: tuple[int, ...] = (0,),
     set: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
 ) -> None:
     print(*Recall._fields, sep="\t")

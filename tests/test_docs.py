@@ -42,7 +42,9 @@ def test_the_examples_run(page, checkpoint, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / target).read_text("latin-1"), re.MULTILINE
+        )
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
 
 

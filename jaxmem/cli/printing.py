@@ -24,7 +24,7 @@ def _print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obj
 
     table = Table(box=box.SIMPLE_HEAD)
     for column in columns:
-        table.add_column(column, overflow="fold")
+        table.add_column(column, overflow="fold", no_wrap=column == "Agent")
     for row in rows:
         table.add_row(*map(cell, row))
     _console().print(title, table)
