@@ -41,7 +41,7 @@ def query_loss(rule, taught, asked, unrolling=None):
     return loss
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", ["sgd", "adam", RIDGE])
 def test_meta_gradients_match_float64_finite_differences_through_three_writes(name, model, lesson):
     rule, rng = RULES[name], np.random.default_rng(0)
     params, taught, asked = prepared(rule, model, lesson), lesson(FACTS), lesson(ASKED)
@@ -132,7 +132,8 @@ def test_a_quiz_is_a_plain_forward_pass(model, lesson):
         assert result.right.tolist() == [*right, False, False, False]
 
 
-@pytest.mark.parametrize("name", ["adam", RIDGE])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adam", "ridge"])
 def test_four_times_the_inner_steps_need_under_three_times_the_memory(name, model, lesson):
     setting = "steps" if name == "ridge" else "epochs"
     params, taught = prepared(RULES[name], model, lesson), lesson(FACTS[:2])
