@@ -52,7 +52,7 @@ def train(
     out, last = Path(out), config.steps if steps is None else steps
     require(last > 0, "--steps must be 1 or more.")
     require(bool(config.learn.rates), "Nothing to train. Give a rate under learn, as learn.model.")
-    seed_key(config.seed)
+    key = seed_key(config.seed)
     report("reading the examples", 0, 1)
     splits = load_examples(config)
     with claim(out, config):
@@ -63,7 +63,7 @@ def train(
         objective = _OBJECTIVES[config.objective](config, model, load_tokenizer(base), splits, out)
         datasets = prepare_datasets(splits, out / "tfds")
 
-        trainable, result = _optimise(config, objective, datasets, out, last, report)
+        trainable, result = _optimise(config, objective, datasets, out, last, key, report)
         report("exporting", 0, 1)
         objective.export(trainable)
         if "model" in trainable:
@@ -88,9 +88,10 @@ def _optimise(
     datasets: dict[str, grain.MapDataset],
     out: Path,
     last: int,
+    key: jax.Array,
     report: Report,
 ) -> tuple[Trainable, dict[str, Any]]:
-    optimizer, key = make_optimizer(config), seed_key(config.seed)
+    optimizer = make_optimizer(config)
     take_step = jax.jit(partial(update, objective.measure, optimizer, config.micro_batch))
     measure, began = jax.jit(objective.measure), time.monotonic()
     data = batches(datasets["train"], config.batch, config.seed, objective.encode)
