@@ -24,9 +24,8 @@ from jaxmem.batching import take
 from jaxmem.data import recall
 from jaxmem.data.episodes import Question
 from jaxmem.evaluation.metrics import contains
-from jaxmem.evaluation.panel import checksum
 from jaxmem.evaluation.scoring import bootstrap_interval
-from jaxmem.host.files import read_json_object, write_text
+from jaxmem.host.files import checksum, read_json_object, write_text
 from jaxmem.host.progress import Report, show_progress, within
 from jaxmem.memory.graft import Graft, GraftParams
 from jaxmem.memory.rule import write

@@ -24,8 +24,8 @@ import jaxmem
 from jaxmem.batching import take
 from jaxmem.data.examples import recall_quiz
 from jaxmem.evaluation.scoring import bootstrap_interval
-from jaxmem.host.files import read_records
 from jaxmem.host.progress import Report, show_progress, within
+from jaxmem.host.records import read_records
 from jaxmem.memory.rows import Lesson, make_lesson
 from jaxmem.memory.sgd import Sgd, SgdParams
 from jaxmem.training.tasks import TaskEncoder

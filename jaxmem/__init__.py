@@ -8,12 +8,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxmem.data.episodes import Episode as Episode
+    from jaxmem.data.episodes import Question as Question
+    from jaxmem.data.episodes import Task as Task
     from jaxmem.data.episodes import Turn as Turn
     from jaxmem.data.user_files import read_file as read_file
     from jaxmem.demo import run_demo as run_demo
     from jaxmem.errors import InputError as InputError
+    from jaxmem.evaluation.benchmarks import Benchmark as Benchmark
+    from jaxmem.evaluation.compare import compare as compare
+    from jaxmem.evaluation.datasets import dataset_builder as dataset_builder
+    from jaxmem.evaluation.experiment import read_experiment as read_experiment
+    from jaxmem.evaluation.predictions import score as score
     from jaxmem.evaluation.runner import evaluate as evaluate
-    from jaxmem.evaluation.scoring import score as score
     from jaxmem.memory.chain import quiz as quiz
     from jaxmem.memory.chain import write_all as write_all
     from jaxmem.memory.unrolling import Unrolling as Unrolling
@@ -30,14 +37,20 @@ if TYPE_CHECKING:
     from jaxmem.training.trainer import train as train
 
 _HOMES = {
+    "Benchmark": "evaluation.benchmarks",
+    "Episode": "data.episodes",
     "InputError": "errors",
     "Memory": "personal.memory",
+    "Question": "data.episodes",
     "Settings": "rollout.agents",
+    "Task": "data.episodes",
     "TextAgent": "rollout.text_io",
     "Tokens": "tokens",
     "Training": "training.config",
     "Turn": "data.episodes",
     "Unrolling": "memory.unrolling",
+    "compare": "evaluation.compare",
+    "dataset_builder": "evaluation.datasets",
     "evaluate": "evaluation.runner",
     "load_model": "models.checkpoint",
     "load_tokenizer": "text.tokenizer",
@@ -45,9 +58,10 @@ _HOMES = {
     "make_agent": "rollout.agents",
     "override": "settings",
     "quiz": "memory.chain",
+    "read_experiment": "evaluation.experiment",
     "read_file": "data.user_files",
     "run_demo": "demo",
-    "score": "evaluation.scoring",
+    "score": "evaluation.predictions",
     "train": "training.trainer",
     "write_all": "memory.chain",
 }

@@ -11,7 +11,7 @@ from jaxmem.host.hub import DEFAULT_MODEL
 from jaxmem.host.progress import Report, silent
 from jaxmem.memory.graft import Graft
 from jaxmem.models.checkpoint import load_model
-from jaxmem.rollout.agents import Settings, make_agents, seed_key
+from jaxmem.rollout.agents import Settings, check_rules, make_agent, seed_key
 from jaxmem.rollout.evidence import Note
 from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.text_io import TextAgent
@@ -49,7 +49,8 @@ def run_demo(
         not settings.extraction.question_aware,
         "The demo reads once for all its questions, so extraction.question_aware must be false.",
     )
-    [agent], episode, key = make_agents(["weights"], settings), demo_episode(), seed_key(seed)
+    agent, episode, key = make_agent("weights", settings), demo_episode(), seed_key(seed)
+    check_rules([agent], settings)
     questions = [question.text for question in episode.questions]
 
     report("loading the model", 0, 1)

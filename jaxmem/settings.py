@@ -47,6 +47,28 @@ def identify(settings: Any) -> dict[str, Any]:
     }
 
 
+def describe(value: Any) -> Any:
+    """Any frozen dataclass, such as an agent, as JSON that is the same in another process."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"type": type(value).__qualname__} | {k: describe(v) for k, v in parts.items()}
+    if isinstance(value, tuple | list):
+        return [describe(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return _name(value if callable(value) else type(value))
+
+
+def imported(name: str) -> Any:
+    """What `module:name` names. The working directory is searched last."""
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot import {name}: {error}.") from error
+
+
 def _name(function: Any) -> str:
     module, name = function.__module__, getattr(function, "__name__", type(function).__name__)
     package = module.partition(".")[0]
@@ -78,7 +100,9 @@ def override(settings: T, assignments: Iterable[str] = (), file: str | Path | No
     return _replace(settings, values, "")
 
 
-def _from_file(path: Path, hints: Mapping[str, Any]) -> dict[str, Any]:
+def _from_file(path: Path, hints: Mapping[str, Any], via: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """`extends` names another file, whose values hold where this one has none."""
+
     def dotted(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in table.items():
             if isinstance(value, dict):
@@ -88,13 +112,16 @@ def _from_file(path: Path, hints: Mapping[str, Any]) -> dict[str, Any]:
 
     text = read_text(path)
     try:
-        values = {key: _checked(key, v, hints) for key, v in dotted(tomllib.loads(text), "")}
+        base = (table := tomllib.loads(text)).pop("extends", "")
+        require(isinstance(base, str), "extends must be the name of a file.")
+        require(path.resolve() not in via, "it extends itself.")
+        values = {key: _checked(key, value, hints) for key, value in dotted(table, "")}
     except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(f"{path}: {error}") from error
     for key, value in values.items():
         if hints[key] is Location and value not in ("", TOY) and (path.parent / value).exists():
             values[key] = str((path.parent / value).resolve())
-    return values
+    return (_from_file(path.parent / base, hints, (*via, path.resolve())) if base else {}) | values
 
 
 def _replace(settings: Any, values: Mapping[str, Any], path: str) -> Any:

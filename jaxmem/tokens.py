@@ -27,14 +27,7 @@ class Tokens(NamedTuple):
     @classmethod
     def batch(cls, rows: Sequence[Sequence[int]], width: int | None = None) -> "Tokens":
         """Several sequences, padded on the right to `width` or to the longest."""
-        lengths = np.array([len(row) for row in rows], np.int32)
-        longest = int(lengths.max(initial=0))
-        width = longest if width is None else width
-        if longest > width:
-            raise ValueError(f"A row of {longest} tokens does not fit a width of {width}.")
-        mask = np.arange(width) < lengths[:, None]
-        ids = np.zeros(mask.shape, np.int32)
-        ids[mask] = [token for row in rows for token in row]
+        ids, mask = padded(rows, width)
         return cls(jnp.asarray(ids), jnp.asarray(mask))
 
     @classmethod
@@ -67,6 +60,19 @@ class Tokens(NamedTuple):
         """Each row's real ids, on the host. Leading axes are flattened."""
         ids, mask = np.asarray(self.ids), np.asarray(self.mask)
         return [ids[row][mask[row]].tolist() for row in np.ndindex(ids.shape[:-1])]
+
+
+def padded(rows: Sequence[Sequence[int]], width: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the mask of `Tokens.batch`, on the host."""
+    lengths = np.array([len(row) for row in rows], np.int32)
+    longest = int(lengths.max(initial=0))
+    width = longest if width is None else width
+    if longest > width:
+        raise ValueError(f"A row of {longest} tokens does not fit a width of {width}.")
+    mask = np.arange(width) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int32)
+    ids[mask] = [token for row in rows for token in row]
+    return ids, mask
 
 
 def join(*parts: Tokens) -> Tokens:

@@ -1,4 +1,7 @@
 import os
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import hypothesis
@@ -25,7 +28,13 @@ jax.config.update("jax_default_matmul_precision", "highest")
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # No test downloads a data set, so each source is refused as if it were unreachable.
+        patch.setattr("jaxmem.evaluation.benchmarks.fetch", _unreachable)
         yield
+
+
+def _unreachable(source, report):
+    raise jaxmem.InputError(f"Get {source.name} from {source.url}.")
 
 
 @pytest.fixture(scope="session")
@@ -60,3 +69,41 @@ def public_data():
     if "JAXMEM_DATA" not in os.environ or not folder.is_dir():
         pytest.skip("JAXMEM_DATA does not name a folder of public data")
     return folder.parent
+
+
+@pytest.fixture
+def fresh_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXMEM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def serve():
+    """Starts a server on loopback. `reply(request)` gives a status, headers and a body."""
+    servers = []
+
+    def start(reply):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                status, headers, body = reply(self)
+                with suppress(OSError):
+                    self.send_response(status)
+                    for name, value in ({"Content-Length": len(body)} | headers).items():
+                        self.send_header(name, str(value))
+                    self.end_headers()
+                    self.wfile.write(body)
+
+            do_POST = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        return f"http://127.0.0.1:{server.server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

@@ -27,7 +27,7 @@ def examples(page):
 def test_the_examples_run(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: checkpoint)
     monkeypatch.chdir(tmp_path)
-    tiny.write_locomo(tmp_path / "locomo10.json")
+    tiny.write_locomo(tmp_path / "locomo10.json", ["conv-26", "conv-30"])
     names = {}
     for language, code in examples(page):
         if language == "python":

@@ -1,7 +1,7 @@
 import pytest
 
 import jaxmem
-from jaxmem.rollout.agents import make_agents
+from jaxmem.evaluation.entrants import make_entrants
 
 
 def test_values_take_their_fields_types_and_are_checked_together():
@@ -37,8 +37,10 @@ def test_every_public_name_resolves():
 
 
 def test_settings_of_a_rule_that_is_not_chosen_are_warned_of(caplog):
-    make_agents(["weights"], jaxmem.override(jaxmem.Settings(), ["rule=ridge", "ridge.slots=9"]))
-    make_agents(["weights", "tmem"], jaxmem.override(jaxmem.Settings(), ["sgd.rank=9"]))
+    make_entrants(
+        ["weights"], False, jaxmem.override(jaxmem.Settings(), ["rule=ridge", "ridge.slots=9"])
+    )
+    make_entrants(["weights", "tmem"], False, jaxmem.override(jaxmem.Settings(), ["sgd.rank=9"]))
     assert not caplog.text
-    make_agents(["weights"], jaxmem.override(jaxmem.Settings(), ["ridge.slots=9"]))
+    make_entrants(["weights"], False, jaxmem.override(jaxmem.Settings(), ["ridge.slots=9"]))
     assert "need rule=ridge" in caplog.text

@@ -1,5 +1,6 @@
 """A checkpoint small enough to test whole episodes on, made without any download."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -49,11 +50,14 @@ SETTINGS = [
     "answering.max_tokens=4",
     "answering.batch=3",
     "answering.evidence_tokens=64",
-    *(f"prompts.{name}.examples=[]" for name in ("extract", "read", "recall")),
+    "summary.tokens=12",
+    "acting.tokens=4",
+    *(f"prompts.{name}.examples=[]" for name in ("extract", "read", "recall", "act")),
     *(f"prompts.{name}.system=Be brief." for name in ("extract", "read", "recall")),
 ]
+_OF_EPISODES = ("context_", "summary", "acting", "prompts.read", "prompts.recall", "prompts.act")
 MEMORY_SETTINGS = [
-    *(s for s in SETTINGS if not s.startswith(("context_", "prompts.read", "prompts.recall"))),
+    *(s for s in SETTINGS if not s.startswith(_OF_EPISODES)),
     "prompts.extract.reply=Done",  # after this word, the random model starts a pair
     "graft.neurons=76",
     "answering.max_tokens=8",
@@ -88,11 +92,13 @@ def write_checkpoint(folder: Path) -> Path:
     return folder
 
 
-def write_locomo(path: Path) -> Path:
+def write_locomo(path: Path, names="ab") -> Path:
     """Two short model-written conversations in LoCoMo's layout, quirks included."""
 
+    numbers = itertools.count(1)
+
     def turn(speaker, text, **more):
-        return {"speaker": speaker, "dia_id": "D1:1", "text": text, **more}
+        return {"speaker": speaker, "dia_id": f"D1:{next(numbers)}", "text": text, **more}
 
     conversation = {
         "speaker_a": "Ada",
@@ -108,14 +114,24 @@ def write_locomo(path: Path) -> Path:
         "session_11_date_time": "3:00 pm on 9 June, 2023",
     }
     qa = [
-        {"question": "When did Ada move to Lima?", "answer": 2019, "category": 2},
-        {"question": "What does Ada's sister keep?", "answer": "bees, hens", "category": 1},
+        {
+            "question": "When did Ada move to Lima?",
+            "answer": 2019,
+            "category": 2,
+            "evidence": ["D1:2"],
+        },
+        {
+            "question": "What does Ada's sister keep?",
+            "answer": "bees, hens",
+            "category": 1,
+            "evidence": ["D:1:04; D1:1", "D9:9", "D"],
+        },
         {"question": "What did Ada sell?", "adversarial_answer": "a kayak", "category": 5},
         {"question": "What did Bo sell?", "answer": "a kayak", "category": 4},
         {"question": "What did Bo sell?", "answer": "a kayak", "category": 4},
     ]
     labels = {"observation": {"session_2": "LABEL"}, "session_summary": {"session_2": "LABEL"}}
-    records = [{"sample_id": n, "conversation": conversation, "qa": qa, **labels} for n in "ab"]
+    records = [{"sample_id": n, "conversation": conversation, "qa": qa, **labels} for n in names]
     path.write_text(json.dumps(records, indent=1))
     return path
 

@@ -1,38 +1,18 @@
 """The `jaxmem` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import io
-import json as json_module
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import tyro
 
-from jaxmem.cli import personal
+from jaxmem.cli import evaluation, personal
 from jaxmem.cli.options import Assignments
 from jaxmem.errors import InputError
 from jaxmem.host.hub import DEFAULT_MODEL
-
-if TYPE_CHECKING:
-    from jaxmem.rollout.agents import Settings
-
-BenchmarkName = Annotated[str, tyro.conf.arg(metavar="BENCHMARK", help="recall, squad or locomo")]
-
-
-def _settings(assignments: Sequence[str], config: Path | None) -> "Settings":
-    from jaxmem.rollout.agents import Settings
-    from jaxmem.settings import override
-
-    try:
-        return override(Settings(), assignments, config)
-    except InputError as error:
-        if "Unknown setting 'objective'" not in str(error):
-            raise
-        raise InputError(
-            "`objective` is for `jaxmem train`. As --config, pass the settings.toml that it writes."
-        ) from error
 
 
 def demo(model: str = DEFAULT_MODEL, seed: int = 0, set: Assignments = ()) -> None:
@@ -51,93 +31,6 @@ def demo(model: str = DEFAULT_MODEL, seed: int = 0, set: Assignments = ()) -> No
     with show_progress() as report:
         result = run_demo(model, settings=settings, seed=seed, report=report)
     print_demo(result)
-
-
-def evaluate(
-    benchmark: BenchmarkName,
-    /,
-    out: Path | None = None,
-    config: Path | None = None,
-    data: Path | None = None,
-    model: str = DEFAULT_MODEL,
-    agents: tuple[str, ...] = ("hybrid",),
-    control: bool = False,
-    limit: int | None = None,
-    max_questions: int | None = None,
-    seed: int = 0,
-    set: Assignments = (),
-) -> None:
-    """Run agents on a benchmark. Run the same command again to resume.
-
-    Args:
-        out: The folder for the results. Without it, runs/BENCHMARK.
-        config: A TOML file of settings, such as the settings.toml of a training run.
-        data: The benchmark's file. recall has none.
-        model: A Hugging Face id or a folder.
-        agents: Any of none, window, retrieval, notes, text, tmem, weights and hybrid.
-            NAME-control runs that agent, and again with a memory of unrelated text.
-        control: Give every agent its control.
-        limit: Take the first so many episodes. For recall, generate so many.
-        max_questions: Sample so many questions from each episode.
-        seed: Seeds all sampling, of questions too.
-    """
-    from jaxmem.cli.printing import print_results
-    from jaxmem.evaluation.runner import evaluate
-    from jaxmem.host.progress import show_progress
-
-    settings, out = _settings(set, config), out or Path("runs", benchmark)
-    with show_progress() as report:
-        results = evaluate(
-            benchmark,
-            out,
-            data=data,
-            model=model,
-            agents=agents,
-            control=control,
-            limit=limit,
-            max_questions=max_questions,
-            settings=settings,
-            seed=seed,
-            report=report,
-        )
-    print_results(results, out)
-
-
-def score(
-    benchmark: BenchmarkName,
-    /,
-    predictions: Path,
-    data: Path | None = None,
-    agent: str | None = None,
-    json: bool = False,
-    config: Path | None = None,
-    limit: int | None = None,
-    seed: int = 0,
-    set: Assignments = (),
-) -> None:
-    """Score a file of predictions with a benchmark's official metric.
-
-    Args:
-        data: The benchmark's file. recall has none.
-        predictions: JSON Lines of id and prediction.
-        agent: Whose predictions to score, if the file holds several agents'.
-        json: Print JSON, with the score of each prediction.
-        config: For recall, the run's file of settings.
-        limit: For recall, the run's --limit.
-        seed: For recall, the run's --seed.
-    """
-    from jaxmem.evaluation.scoring import score
-
-    settings = _settings(set, config)
-    scores = score(
-        benchmark, predictions, data=data, agent=agent, limit=limit, settings=settings, seed=seed
-    )
-    if json:
-        print(json_module.dumps(scores))
-    else:
-        from jaxmem.cli.printing import print_scores
-
-        print_scores(scores)
 
 
 def train(
@@ -190,8 +83,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "show": personal.show,
                 "forget": personal.forget,
                 "export": personal.export,
-                "eval": evaluate,
-                "score": score,
+                "eval": evaluation.evaluate,
+                "score": evaluation.score,
+                "compare": evaluation.compare,
                 "train": train,
             },
             prog="jaxmem",

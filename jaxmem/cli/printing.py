@@ -1,7 +1,7 @@
 """Results as tables on stdout."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
 from pathlib import Path
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ def _console() -> Console:
     return Console(markup=False, emoji=False, highlight=False)
 
 
-def _print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     def cell(value: object) -> str:
         return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
 
@@ -40,8 +40,8 @@ def print_demo(demo: "Demo") -> None:
         for day, turns in groupby(demo.episode.turns, lambda turn: turn.time)
         for index, turn in enumerate(turns)
     ]
-    _print_table("The chat (model-written):", ["Day", "Speaker", "Message"], chat)
-    _print_table(
+    print_table("The chat (model-written):", ["Day", "Speaker", "Message"], chat)
+    print_table(
         "The pairs that the model extracted and wrote into its fast weights:",
         ["Question", "Answer"],
         [(note.question, note.answer) for note in demo.notes],
@@ -53,7 +53,7 @@ def print_demo(demo: "Demo") -> None:
         ]
 
     questions = [question.text for question in demo.episode.questions]
-    _print_table(
+    print_table(
         "Its answers, with no chat and no pairs in the prompt:",
         ["Question", "Before", "After"],
         zip(questions, marked(demo.before), marked(demo.after), strict=True),
@@ -64,53 +64,10 @@ def print_demo(demo: "Demo") -> None:
     )
 
 
-def _interval(scores: dict[str, Any]) -> str | None:
-    return scores["f1_interval"] and "{:.1f} to {:.1f}".format(*scores["f1_interval"])
-
-
-def print_results(results: dict[str, Any], out: Path) -> None:
-    agents = results["agents"]
-
-    def row(name: str, a: dict[str, Any]) -> list[object]:
-        costs = round(a["prompt_tokens"]), round(a["seconds"])
-        return [name, a["n"], a["f1"], _interval(a), a["em"], a["contains"], *costs]
-
-    _print_table(
-        f"{results['benchmark']}, {results['model']}",
-        ["Agent", "n", "F1", "95% interval", "EM", "Contains", "Tokens", "Seconds"],
-        [row(name, a) for name, a in agents.items()],
-    )
-    if categories := next(iter(agents.values()))["categories"]:
-        _print_table(
-            "By category, F1 / contains the answer:",
-            ["Agent", *(f"{number} {c['name']}\nn = {c['n']}" for number, c in categories.items())],
-            [
-                (name, *(f"{c['f1']:.0f} / {c['contains']:.0f}" for c in a["categories"].values()))
-                for name, a in agents.items()
-            ],
-        )
-    scored = [name for name, a in agents.items() if a["f1"] is not None]
-    ranked = sorted(scored, key=lambda name: -agents[name]["f1"])
-    controlled = [(name, f"{name}-control") for name in scored if f"{name}-control" in agents]
-    for name, other in dict.fromkeys([*controlled, *pairwise(ranked[:2])]):
-        gain = agents[name]["over"][other]
-        print(f"{name} over {other}: {gain['f1']:+.1f} F1 ({_interval(gain)}).")
-    if found := [f"{n} {agents[n]['coverage']:.1f}%" for n in scored if agents[n]["pairs"]]:
-        print(f"Answers whose words are in some pair: {', '.join(found)}.")
-    print(f"Peak memory {results['peak_memory_bytes'] / 1e9:.1f} GB. The results are in {out}.")
-
-
-def print_scores(scores: dict[str, Any]) -> None:
-    parts = {f"{number} {c['name']}": c for number, c in scores["categories"].items()}
-    parts["headline"] = scores
-    rows = [(name, c["n"], c["f1"], c["em"], c["contains"]) for name, c in parts.items()]
-    _print_table("", ["Category", "n", "F1", "EM", "Contains"], rows)
-
-
 def print_training(result: dict[str, Any], out: Path) -> None:
     if held_out := result["held_out"]:
         columns = [key for key in held_out[0] if key not in ("step", "seconds")]
-        _print_table(
+        print_table(
             "Held out:",
             ["step", *columns],
             [(line["step"], *(line[c] and f"{line[c]:.4g}" for c in columns)) for line in held_out],
@@ -146,12 +103,12 @@ def print_reply(reply: "Reply", *, with_question: bool) -> None:
 
 def print_memory(memory: dict[str, Any]) -> None:
     revision = f" at {memory['revision'][:8]}" * bool(memory["revision"])
-    _print_table(
+    print_table(
         f"{memory['model']}{revision}, written with {memory['rule']}",
         ["Source", "Messages", "Pairs"],
         [(_source(s["source"]), s["messages"], s["pairs"]) for s in memory["sources"]],
     )
-    _print_table(
+    print_table(
         "",
         ["Question", "Answer", "From"],
         [(p["question"], p["answer"], _source(p["source"], p["id"])) for p in memory["pairs"]],
@@ -159,5 +116,5 @@ def print_memory(memory: dict[str, Any]) -> None:
     with_pairs = {(pair["source"], pair["id"]) for pair in memory["pairs"]}
     if others := [m for m in memory["messages"] if (m["source"], m["id"]) not in with_pairs]:
         rows = [(shorten(m["content"], 80), _source(m["source"], m["id"])) for m in others]
-        _print_table("", ["Message without pairs", "From"], rows)
+        print_table("", ["Message without pairs", "From"], rows)
     print(_fullness(memory))

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from jaxmem.data import recall
+from jaxmem.data import clbench, recall
 from jaxmem.errors import require
-from jaxmem.host.files import Record, read_records
+from jaxmem.host.records import Record, read_records
 from jaxmem.text.tokenizer import whole_characters
 
 Example = dict[str, list[dict[str, str]]]
@@ -41,7 +41,7 @@ def read_quizzes(path: Path) -> list[Example]:
     ]
 
 
-def read_conversations(path: Path) -> list[Example]:
+def read_conversations(path: Path, may_use_clbench: bool = False) -> list[Example]:
     """Each example is a list of messages, or a pair, which counts as two."""
 
     def message(record: Record) -> dict[str, str]:
@@ -51,6 +51,10 @@ def read_conversations(path: Path) -> list[Example]:
         return {"role": role, "content": whole_characters(content)}
 
     def messages(record: Record) -> list[dict[str, str]]:
+        require(
+            may_use_clbench or not clbench.is_clbench(record.fields),
+            f"{record.place}: {clbench.LICENCE} {clbench.PERMISSION}",
+        )
         if "messages" not in record.fields:
             texts = zip(_ROLES[1:], _pair(record).values(), strict=True)
             return [{"role": role, "content": text} for role, text in texts]

@@ -1,49 +1,41 @@
 """LoCoMo (Maharana et al., 2024): long conversations between two people, with questions."""
 
 import re
-from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
-from jaxmem.data.episodes import Episode, Question, Turn
+from jaxmem.data.episodes import Episode, Question, Turn, read_episodes, with_controls
 from jaxmem.errors import require
-from jaxmem.host.files import Record, read_records
+from jaxmem.host.download import Source
+from jaxmem.host.records import Record
 
-SOURCE = "data/locomo10.json from github.com/snap-research/locomo"
+SOURCE = Source(
+    "https://raw.githubusercontent.com/snap-research/locomo/main/data/locomo10.json",
+    "79fa87e90f04081343b8c8debecb80a9a6842b76a7aa537dc9fdf651ea698ff4",
+)
 CATEGORIES = {1: "multi-hop", 2: "temporal", 3: "open-domain", 4: "single-hop", 5: "adversarial"}
 ADVERSARIAL = 5
 
 
 def read_locomo(path: Path) -> list[Episode]:
-    """Reads turns and questions. The file's summaries and observations are labels: never read.
-
-    Conversations are each other's `unrelated` turns in twos, and an odd one out has the first.
-    """
-    episodes = [_episode(Record(fields, place, SOURCE)) for place, fields in read_records(path)]
-    require(bool(episodes), f"{path} holds no conversation.")
-    [(name, count)] = Counter(episode.id for episode in episodes).most_common(1)
-    require(count == 1, f"{path}: the sample_id {name!r} is used {count} times.")
-    if len(episodes) == 1:
-        return episodes
-    partners = [episodes[(number ^ 1) % len(episodes)] for number in range(len(episodes))]
-    return [
-        replace(episode, unrelated=other.turns, unrelated_id=other.id)
-        for episode, other in zip(episodes, partners, strict=True)
-    ]
+    """Reads turns and questions. The file's summaries and observations are labels: never read."""
+    return with_controls(read_episodes(path, SOURCE.name, _episode))
 
 
-def _episode(record: Record) -> Episode:
+def _episode(_: int, record: Record) -> Episode:
     name = record.text("sample_id")
-    conversation = record._replace(fields=record.get("conversation", dict))
+    conversation = record.child("conversation")
     sessions = [key for key in conversation.fields if re.fullmatch(r"session_\d+", key)]
-    turns = []
+    turns: list[Turn] = []
+    by_id: dict[tuple[int, int], Turn] = {}
     for session in sorted(sessions, key=lambda key: int(key.removeprefix("session_"))):
         # "1:56 pm on 8 May, 2023" becomes "8 May 2023".
         stamp = str(conversation.fields.get(f"{session}_date_time") or "")
         date = stamp.rpartition(" on ")[2].replace(",", "")
-        turns += [_turn(turn, date) for turn in conversation.children(session)]
+        for turn in conversation.children(session):
+            turns.append(_turn(turn, date))
+            by_id |= dict.fromkeys(_turn_ids(turn.fields.get("dia_id")), turns[-1])
     require(bool(turns), f"{record.place}: there are no turns under session_1, session_2, ...")
-    questions = [_question(qa, f"{name}:{index}") for index, qa in enumerate(record.children("qa"))]
+    questions = [_question(qa, f"{name}:{n}", by_id) for n, qa in enumerate(record.children("qa"))]
     return Episode(name, tuple(turns), tuple(questions))
 
 
@@ -54,9 +46,15 @@ def _turn(turn: Record, date: str) -> Turn:
     return Turn(text, turn.get("speaker", str), date)
 
 
-def _question(qa: Record, name: str) -> Question:
+def _turn_ids(value: object) -> list[tuple[int, int]]:
+    """Evidence may be joined, as in "D8:6; D9:17", or mistyped, as in "D:11:26" and "D30:05"."""
+    return [(int(a), int(b)) for a, b in re.findall(r"D:?(\d+):(\d+)", str(value))]
+
+
+def _question(qa: Record, name: str, turns: dict[tuple[int, int], Turn]) -> Question:
     category = str(qa.get("category", int, str))
     require(category in map(str, CATEGORIES), f"{qa.place}: the category must be from 1 to 5.")
     # An adversarial question has no right answer; its `adversarial_answer` is the trap.
     answer = "" if int(category) == ADVERSARIAL else qa.get("answer", str, int, float)
-    return Question(name, qa.text("question"), str(answer), int(category))
+    evidence = tuple(turns[n] for n in _turn_ids(qa.fields.get("evidence")) if n in turns)
+    return Question(name, qa.text("question"), str(answer), int(category), evidence=evidence)

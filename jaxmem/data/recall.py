@@ -8,7 +8,7 @@ cells become the questions that were never taught.
 import itertools
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from jaxmem.data.bundled import general_knowledge, recall_material
@@ -83,8 +83,8 @@ def recall_episode(settings: Recall, seed: int, number: int) -> Episode:
     )
     story, unrelated = _story(settings, people, rng), _story(settings, strangers, rng)
     questions = (
-        Question(f"{name}:{index}", text, answers[0], category, tuple(answers[1:]), groups)
-        for index, (text, answers, category, groups) in enumerate(_questions(story, settings))
+        replace(question, id=f"{name}:{index}")
+        for index, question in enumerate(_questions(story, settings))
     )
     return Episode(name, tuple(story.turns), tuple(questions), tuple(unrelated.turns))
 
@@ -147,17 +147,21 @@ def _story(settings: Recall, people: list[str], rng: random.Random) -> _Story:
     return story
 
 
-def _questions(
-    story: _Story, settings: Recall
-) -> Iterator[tuple[str, list[str], int, tuple[str, ...]]]:
+def _questions(story: _Story, settings: Recall) -> Iterator[Question]:
+    telling = {turn.pair: (turn,) for turn in story.turns}
+
+    def about(fact: _Fact, text: str, category: int, *groups: str) -> Question:
+        evidence = telling.get((fact.question, fact.value), ())
+        return Question("", text, fact.value, category, groups=groups, evidence=evidence)
+
     for fact in story.standing:
-        yield fact.question, [fact.value], AS_WRITTEN, (f"as written, write {fact.write}",)
+        yield about(fact, fact.question, AS_WRITTEN, f"as written, write {fact.write}")
     for fact in story.standing:
         kind = "held-out" if fact.relation.held_out else "training"
-        yield fact.reworded, [fact.value], REWORDED, (f"reworded, {kind} relations",)
+        yield about(fact, fact.reworded, REWORDED, f"reworded, {kind} relations")
     for fact in story.corrected:
-        yield fact.question, [fact.value], CORRECTED, ()
+        yield about(fact, fact.question, CORRECTED)
     for fact in story.never_taught:  # the answer was drawn but never shown: this scores guessing
-        yield fact.question, [fact.value], NEVER_TAUGHT, ()
+        yield about(fact, fact.question, NEVER_TAUGHT)
     for question, answers in general_knowledge(held_out=settings.split == "report"):
-        yield question, answers, GENERAL, ()
+        yield Question("", question, answers[0], GENERAL, tuple(answers[1:]))

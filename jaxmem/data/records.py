@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from jaxmem.data.clbench import LICENCE, is_clbench
 from jaxmem.errors import InputError, require
 
 QUESTION_NAMES = ("question", "questions", "q", "instruction", "prompt")
@@ -55,6 +56,7 @@ def find_records(value: Any, place: str) -> Iterator[Message | Pair]:
             yield from find_records(child, f"{place}, record {number}")
         return
     require(isinstance(value, Mapping), f"{place}: expected a message or a pair, as an object.")
+    require(not is_clbench(value), f"{place}: {LICENCE} A memory cannot learn it.")
     fields = {plain_name(key): child for key, child in value.items()}
     require(len(fields) == len(value), f"{place}: two keys differ only in case or spacing.")
     lists = [key for key in fields if key in _LIST_NAMES and _holds_objects(fields[key])]

@@ -1,18 +1,21 @@
 """SQuAD (Rajpurkar et al., 2016) as a memory test: read passages, then answer with them gone."""
 
 import random
-import zlib
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from jaxmem.data.episodes import Episode, Question, Turn
+from jaxmem.data.episodes import Episode, Question, Turn, require_unique
 from jaxmem.errors import require, require_positive
-from jaxmem.host.files import Record, read_records
+from jaxmem.host.download import Source
+from jaxmem.host.files import checksum
+from jaxmem.host.records import Record, read_records
 
-SOURCE = "dev-v1.1.json from rajpurkar.github.io/SQuAD-explorer"
+SOURCE = Source(
+    "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v1.1.json",
+    "95aa6a52d5d6a735563366753ca50492a658031da74f301ac5238b03966972c9",
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,9 @@ class _Passage(NamedTuple):
 def read_squad(path: Path, settings: Squad, seed: int) -> list[Episode]:
     """Deals the shuffled passages into episodes. `unrelated` is from articles that one lacks."""
     passages = [_passage(number, *found) for number, found in enumerate(_paragraphs(path))]
-    ids = Counter(question.id for passage in passages for question in passage.questions)
+    ids = [question.id for passage in passages for question in passage.questions]
     require(bool(ids), f"{path} holds no question with an answer.")
-    [(name, count)] = ids.most_common(1)
-    require(count == 1, f"{path}: the id {name!r} is used {count} times.")
+    require_unique(path, ids)
 
     random.Random(seed).shuffle(passages)
     chosen = [p for p in passages if settings.split in ("all", _split_of(p.turn.speaker))]
@@ -55,13 +57,13 @@ def read_squad(path: Path, settings: Squad, seed: int) -> list[Episode]:
 
 
 def _split_of(title: str) -> str:
-    return ("tune", "report")[zlib.crc32(title.encode(errors="replace")) % 2]
+    return ("tune", "report")[checksum(title) % 2]
 
 
 def _paragraphs(path: Path) -> Iterator[tuple[Record, str, list[Record]]]:
     """Each paragraph with its title and questions, from the official layout or the flat one."""
     for place, fields in read_records(path):
-        record = Record(fields, place, SOURCE)
+        record = Record(fields, place, SOURCE.name)
         if "data" not in fields:
             yield record, record.get("title", str), record.children("questions")
             continue
@@ -71,12 +73,13 @@ def _paragraphs(path: Path) -> Iterator[tuple[Record, str, list[Record]]]:
 
 
 def _passage(number: int, paragraph: Record, title: str, qas: list[Record]) -> _Passage:
-    questions = []
+    turn, questions = Turn(paragraph.text("context"), title.replace("_", " ").strip()), []
     for index, qa in enumerate(qas):
         if answers := list(dict.fromkeys(map(str, _answers(qa)))):  # SQuAD 2 has some with none
             name = str(qa.fields.get("id", f"{number}:{index}"))
-            questions.append(Question(name, qa.text("question"), answers[0], 0, (*answers[1:],)))
-    return _Passage(Turn(paragraph.text("context"), title.replace("_", " ").strip()), questions)
+            text, aliases = qa.text("question"), tuple(answers[1:])
+            questions.append(Question(name, text, answers[0], aliases=aliases, evidence=(turn,)))
+    return _Passage(turn, questions)
 
 
 def _answers(qa: Record) -> list[Any]:

@@ -10,7 +10,8 @@ from typing import Any
 from jaxmem.data.records import Document, UserRecord, find_records
 from jaxmem.data.tables import table_pairs
 from jaxmem.errors import require
-from jaxmem.host.files import json_values, read_text
+from jaxmem.host.files import read_text
+from jaxmem.host.records import json_values
 
 LARGEST_MEGABYTES = 50
 

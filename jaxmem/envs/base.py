@@ -32,10 +32,23 @@ class Observation(NamedTuple):
     """The input is over. It comes with no spans, and is the cue for a last write."""
 
 
+class Cue(NamedTuple):
+    """The input of a step in which the agent acts first. With a leading axis, a segment."""
+
+    text: Tokens
+    """What the agent is told. If it is empty, it does not act."""
+    task: Int[Array, "*steps"]
+    turn: Int[Array, "*steps"]
+    done: Bool[Array, "*steps"]
+
+
 class Environment(Protocol):
     """Pure functions on a hashable value."""
 
     def reset(self) -> Any: ...
 
-    def step(self, state: Any, inputs: Any) -> tuple[Any, Observation]:
-        """`inputs` is one step of the segment that is being scanned."""
+    def step(self, state: Any, inputs: Any, actions: Tokens) -> tuple[Any, Observation]:
+        """`inputs` is one step of the segment that is being scanned.
+
+        `actions` has a row for each turn, which is empty until the agent has taken it.
+        """

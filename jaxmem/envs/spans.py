@@ -20,6 +20,8 @@ class Span(NamedTuple):
     ids: list[int]
     time: str
     """Of its last turn."""
+    turns: tuple[int, ...]
+    """The numbers of the turns that it has text of."""
     pairs: tuple[tuple[str, str], ...] = ()
     """The ready pairs of the turns that end in it."""
 
@@ -31,7 +33,7 @@ def cut_spans(turns: Iterable[Turn], tokenizer: Tokenizer, shape: StreamShape) -
     """
     spans: list[Span] = []
     limit, newline = shape.span_tokens, tokenizer.encode("\n")
-    for turn in turns:
+    for number, turn in enumerate(turns):
         date = tokenizer.encode(f"[{turn.time}]\n") if turn.time else []
         name = tokenizer.encode(f"{turn.speaker}:") if turn.speaker else []
         room = limit - len(date) - len(name) - len(newline)
@@ -47,9 +49,10 @@ def cut_spans(turns: Iterable[Turn], tokenizer: Tokenizer, shape: StreamShape) -
             line = name + piece + newline
             added = line if spans and spans[-1].time == turn.time else date + line
             if shape.join_turns and spans and len(spans[-1].ids) + len(added) <= limit:
-                spans[-1] = Span(spans[-1].ids + added, turn.time, spans[-1].pairs)
+                last = spans[-1]
+                spans[-1] = Span(last.ids + added, turn.time, (*last.turns, number), last.pairs)
             else:
-                spans.append(Span(date + line, turn.time))
+                spans.append(Span(date + line, turn.time, (number,)))
         if turn.pair:
             spans[-1] = spans[-1]._replace(pairs=(*spans[-1].pairs, turn.pair))
     return spans

@@ -31,7 +31,7 @@ class Stream:
     def reset(self) -> Int[Array, ""]:
         return jnp.int32(0)
 
-    def step(self, state: Int[Array, ""], inputs: Chunk) -> tuple[Int[Array, ""], Observation]:
+    def step(self, state: Array, inputs: Chunk, actions: Tokens) -> tuple[Array, Observation]:
         real = inputs.spans.mask.any(-1)
         spans = Spans(inputs.spans, state + real.cumsum(dtype=jnp.int32) - 1, inputs.pairs)
         return state + real.sum(dtype=jnp.int32), Observation(spans, inputs.done)

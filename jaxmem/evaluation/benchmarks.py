@@ -1,17 +1,22 @@
-"""A benchmark is a source of episodes, its scores, and the categories that its headline covers."""
+"""A benchmark is a source of episodes, and the way that answers to them are scored."""
 
 import itertools
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from jaxmem.data import locomo, recall, squad
+from jaxmem.data import clbench, locomo, longmemeval, recall, search, squad
 from jaxmem.data.episodes import Episode, Question
+from jaxmem.data.own_episodes import read_own_episodes
 from jaxmem.errors import InputError, require, unknown
-from jaxmem.evaluation import metrics
-from jaxmem.rollout.agents import Settings
+from jaxmem.evaluation import exports, judge, metrics
+from jaxmem.host.download import Source, fetch
+from jaxmem.host.progress import Report, silent
+from jaxmem.rollout.agents import Answering, Settings
+from jaxmem.settings import imported
+from jaxmem.text.prompts import AT_LENGTH, Prompts
 
 Metric = Callable[[str, Question], float]
 
@@ -19,34 +24,64 @@ Metric = Callable[[str, Question], float]
 class Request(NamedTuple):
     """All that decides which episodes a benchmark gives."""
 
-    data: str | Path | None
+    data: Path | None
     settings: Settings
     seed: int
     limit: int | None
 
-    def file(self, source: str) -> Path:
+    @property
+    def file(self) -> Path:
         if self.data is None:
-            raise InputError(f"Get {source}, and pass its path as --data.")
-        return Path(self.data)
+            raise InputError("Name the benchmark's file with --data.")
+        return self.data
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    name: str
     load: Callable[[Request], list[Episode]]
-    f1: Metric = metrics.squad_f1
+    f1: Metric | None = metrics.squad_f1
+    """None if there are no reference answers."""
     em: Metric = metrics.squad_exact_match
+    checks: judge.Checks = judge.answer_checks
+    """What a judge is asked about a prediction. Every verdict must be yes."""
+    official: Literal["f1", "judged"] = "f1"
     categories: Mapping[int, str] = field(default_factory=dict)
     apart: tuple[int, ...] = ()
     """Categories that are reported, but left out of the headline."""
+    listed: bool = False
+    """An answer is several, with semicolons between them."""
     even_sample: bool = False
     """Sample all categories alike, and not the headline's first."""
+    settings: Settings = field(default_factory=Settings)
+    """Its defaults."""
     context_spans: int = 0
     """The size of a write, unless the settings give one."""
+    source: Callable[[Settings], Source] | None = None
+    export: exports.Export | None = None
+    caveat: str = ""
+    """Shown beside its scores."""
+
+    def request(
+        self,
+        data: str | Path | None,
+        settings: Settings,
+        seed: int,
+        limit: int | None,
+        report: Report = silent,
+    ) -> Request:
+        """Downloads the data, unless it is given."""
+        require(limit is None or limit > 0, "--limit must be 1 or more.")
+        if data is None and self.source is not None:
+            data = fetch(self.source(settings), report)
+        return Request(None if data is None else Path(data), settings, seed, limit)
 
     def episodes(self, request: Request) -> list[Episode]:
-        require(request.limit is None or request.limit > 0, "--limit must be 1 or more.")
-        episodes = [episode for episode in self.load(request)[: request.limit] if episode.questions]
-        require(bool(episodes), f"{request.data}: the chosen episodes have no questions.")
+        """Broken ones too, with their `error`."""
+        episodes = [e for e in self.load(request)[: request.limit] if e.questions or e.error]
+        if not any(episode.questions for episode in episodes):
+            nothing = f"{request.data or self.name}: the chosen episodes have no questions."
+            raise InputError(episodes[0].error if episodes else nothing)
         return episodes
 
     def sample(self, episode: Episode, count: int, seed: int) -> Episode:
@@ -69,27 +104,79 @@ def _recall(request: Request) -> list[Episode]:
     return [recall.recall_episode(request.settings.recall, request.seed, n) for n in numbers]
 
 
-_BENCHMARKS = {
-    "recall": Benchmark(
+_BENCHMARKS = (
+    Benchmark(
+        "locomo",
+        lambda r: locomo.read_locomo(r.file),
+        metrics.locomo_f1,
+        metrics.exact_match,
+        categories=locomo.CATEGORIES,
+        apart=(locomo.ADVERSARIAL,),  # on which an agent that always abstains scores full marks
+        source=lambda _: locomo.SOURCE,
+        export=exports.locomo,
+    ),
+    Benchmark(
+        "longmemeval",
+        lambda r: longmemeval.read_longmemeval(r.file),
+        metrics.tmem_f1,
+        metrics.exact_match,
+        judge.longmemeval_checks,
+        official="judged",
+        categories=longmemeval.CATEGORIES,
+        source=lambda settings: settings.longmemeval.source,
+        export=exports.longmemeval,
+    ),
+    Benchmark(
+        "search",
+        lambda r: search.read_search(r.file, r.settings.search),
+        metrics.search_f1,
+        metrics.search_exact_match,
+        listed=True,
+        source=lambda _: search.SOURCE,
+        caveat="The tool searches the file's own paragraphs, which is far easier than Wikipedia.",
+    ),
+    Benchmark(
+        "clbench",
+        lambda r: clbench.read_clbench(r.file),
+        f1=None,
+        checks=judge.rubric_checks,
+        official="judged",
+        settings=Settings(
+            context_budget=4096,
+            answering=Answering(max_tokens=1024, hits=24, evidence_tokens=4096),
+            prompts=Prompts(read=AT_LENGTH, recall=AT_LENGTH),
+        ),
+        source=lambda settings: settings.clbench.source,
+        export=exports.clbench,
+    ),
+    Benchmark(
+        "squad",
+        lambda r: squad.read_squad(r.file, r.settings.squad, r.seed),
+        source=lambda _: squad.SOURCE,
+        export=exports.squad,
+    ),
+    Benchmark(
+        "recall",
         _recall,
         categories=recall.CATEGORIES,
         apart=(recall.NEVER_TAUGHT, recall.GENERAL),
         even_sample=True,
         context_spans=recall.WRITE,
     ),
-    "squad": Benchmark(lambda r: squad.read_squad(r.file(squad.SOURCE), r.settings.squad, r.seed)),
-    # An agent that always abstains scores full marks on the adversarial questions.
-    "locomo": Benchmark(
-        lambda r: locomo.read_locomo(r.file(locomo.SOURCE)),
-        metrics.locomo_f1,
-        metrics.exact_match,
-        locomo.CATEGORIES,
-        apart=(locomo.ADVERSARIAL,),
-    ),
-}
+    Benchmark("episodes", lambda r: read_own_episodes(r.file)),
+)
 
 
-def find_benchmark(name: str) -> Benchmark:
-    if name not in _BENCHMARKS:
-        raise unknown("benchmark", name, _BENCHMARKS)
-    return _BENCHMARKS[name]
+def find_benchmark(name: str | Benchmark) -> Benchmark:
+    """A built-in one, or what `module:factory` returns."""
+    if isinstance(name, Benchmark):
+        return name
+    if ":" in name:
+        found = made() if callable(made := imported(name)) else None
+        if not isinstance(found, Benchmark):
+            raise InputError(f"{name} must be a function that returns a Benchmark.")
+        return replace(found, name=name)
+    known = {benchmark.name: benchmark for benchmark in _BENCHMARKS}
+    if name not in known:
+        raise unknown("benchmark", name, known)
+    return known[name]

@@ -1,15 +1,18 @@
 """Scores of one prediction, from 0 to 1."""
 
+import operator
 import re
 import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from jaxmem.data.episodes import Question
 from jaxmem.data.locomo import ADVERSARIAL
 from jaxmem.host.retrieval import stem
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_PUNCTUATION_AS_SPACE = str.maketrans(string.punctuation, " " * len(string.punctuation))
 _MULTI_HOP, _OPEN_DOMAIN = 1, 3
 
 
@@ -68,3 +71,23 @@ def locomo_f1(prediction: str, question: Question) -> float:
     if question.category == _OPEN_DOMAIN:
         return f1(prediction, question.answer.partition(";")[0])
     return f1(prediction, question.answer)
+
+
+def tmem_f1(prediction: str, question: Question) -> float:
+    """TMEM's: token F1 after lower-casing and removing punctuation."""
+    return token_f1(_plain(prediction).split(), _plain(question.answer).split())
+
+
+def _by_position(
+    score: Callable[[list[str], list[str]], float], prediction: str, question: Question
+) -> float:
+    """MEM1's: the mean over answers that semicolons separate. A wrong count scores 0."""
+    predicted, gold = (
+        [part.lower().translate(_PUNCTUATION_AS_SPACE).split() for part in text.split(";")]
+        for text in (prediction, question.answer)
+    )
+    return sum(map(score, predicted, gold)) / len(gold) if len(predicted) == len(gold) else 0.0
+
+
+search_f1 = partial(_by_position, lambda words, gold: token_f1([*{*words}], [*{*gold}]))
+search_exact_match = partial(_by_position, operator.eq)

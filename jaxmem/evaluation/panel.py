@@ -1,119 +1,194 @@
 """Several agents on one episode, doing once whatever they have in common."""
 
+import logging
 import time
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import Array
 
-from jaxmem.data.episodes import Turn
+from jaxmem.data.episodes import Task, Turn
+from jaxmem.errors import InputError
+from jaxmem.host.cache import cache_folder
+from jaxmem.host.files import checksum, digest
 from jaxmem.host.progress import Report, within
+from jaxmem.host.snapshots import load_snapshot, save_snapshot
+from jaxmem.memory.rows import Pairs
 from jaxmem.models.decoder import Decoder
-from jaxmem.rollout.agents import Agent, Reading
+from jaxmem.rollout.agents import Agent, seed_key
+from jaxmem.rollout.calibrations import prepare_once
 from jaxmem.rollout.evidence import Note
-from jaxmem.rollout.text_io import Answer, TextAgent
+from jaxmem.rollout.params import Params
+from jaxmem.rollout.scanning import describe_reading, run_scans
+from jaxmem.rollout.text_io import Answer, Query, Recollection, TextAgent
+from jaxmem.settings import describe
 from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.tokens import Tokens
+
+_EXTRACTION_FORMAT = 1
 
 
-def checksum(text: str) -> int:
-    return zlib.crc32(text.encode(errors="replace"))
+class Material(NamedTuple):
+    """All that an agent is given of an episode. It holds no label, unless it is for `oracle`."""
+
+    name: str
+    """Seeds the samples."""
+    source: Sequence[Turn] | Task
+    questions: Sequence[tuple[str, Sequence[Query]]]
+    """Each question's whole text, and the parts in which it is asked."""
 
 
 class Outcome(NamedTuple):
     answers: list[Answer]
-    notes: list[list[Note]]
-    """For each answer, the pairs of the reading that it came from."""
-    seconds: float
-    """Reading and answering. Shared work counts for every agent that uses it."""
-    pairs: int
-    rejected_writes: int
-    evicted_slots: int
+    """Of each part of a question."""
+    turns: Sequence[Turn]
+    notes: Sequence[Note]
+    actions: Sequence[str]
+    summary: str
+
+
+class _Sitting(NamedTuple):
+    """One reading, and the questions that are answered from it."""
+
+    material: Material
+    key: Array
+    scratch: Path
+
+    @property
+    def question(self) -> str:
+        return self.material.questions[0][0]
 
 
 @dataclass
 class Panel:
-    """Agents made from one `Settings`. They see turns and question texts, and never a label."""
-
-    agents: Sequence[Agent]
     model: Decoder
     tokenizer: Tokenizer
-    key: Array
-    _prepared: dict[Reading, TextAgent] = field(default_factory=dict)
+    fingerprint: str
+    seed: int
+    _prepared: dict[Any, Params] = field(default_factory=dict)
 
     def run(
-        self,
-        agent: Agent,
-        turns: Sequence[Turn],
-        questions: Sequence[str],
-        key: Array,
-        scratch: Path,
-        report: Report,
-    ) -> Outcome:
-        """`scratch` holds the readings of these turns, both to resume them and to share them."""
-        extraction = agent.reading.extraction
-        if extraction is None or not extraction.question_aware:
-            return self._episode(agent, turns, questions, key, scratch, report)
-        each = [
-            self._episode(
-                agent,
-                turns,
-                [question],
+        self, agent: Agent, material: Material, scratch: Path, report: Report
+    ) -> tuple[list[Outcome], dict[str, float]]:
+        """An outcome for each question, and the costs. `scratch` holds and shares the readings."""
+        sittings, each = self._sittings(agent, material, scratch), []
+        for number, sitting in enumerate(sittings, 1):
+            name = f"question {number} of {len(sittings)}"
+            each.append(self._sit(agent, sitting, within(name, report) if sittings[1:] else report))
+        outcomes, costs = zip(*each, strict=True)
+        return list(chain(*outcomes)), {name: sum(c[name] for c in costs) for name in costs[0]}
+
+    def read_together(
+        self, agent: Agent, episodes: Sequence[tuple[Material, Path]], report: Report
+    ) -> None:
+        """Reads in groups of `episode_batch`, and leaves the results where `run` finds them."""
+        sittings = {
+            _snapshot(agent, sitting.scratch): sitting
+            for material, scratch in episodes
+            for sitting in self._sittings(agent, material, scratch)
+        }
+        reader, size, paths = self.text_agent(agent, report), agent.episode_batch, list(sittings)
+        for first in range(0, len(paths), size):
+            group = [(path, sittings[path]) for path in paths[first : first + size]]
+            scans = [reader.scan(s.material.source, s.key, s.question, path) for path, s in group]
+            name = f"{first + 1} to {first + len(group)} of {len(paths)} together"
+            run_scans(reader.params, scans, size, within(name, report))
+
+    def _sittings(self, agent: Agent, material: Material, scratch: Path) -> list[_Sitting]:
+        key = jax.random.fold_in(seed_key(self.seed), checksum(material.name))
+        if not agent.reading.question_aware:
+            return [_Sitting(material, key, scratch)]
+        return [
+            _Sitting(
+                material._replace(questions=[question]),
                 jax.random.fold_in(key, number),
-                scratch / f"{number}-{checksum(question)}",
-                within(f"question {number + 1} of {len(questions)}", report),
+                scratch / f"{number}-{checksum(question[0])}",
             )
-            for number, question in enumerate(questions)
+            for number, question in enumerate(material.questions)
         ]
-        answers, notes, *counts = zip(*each, strict=True)
-        return Outcome(list(chain(*answers)), list(chain(*notes)), *map(sum, counts))
 
-    def _episode(
-        self,
-        agent: Agent,
-        turns: Sequence[Turn],
-        questions: Sequence[str],
-        key: Array,
-        scratch: Path,
-        report: Report,
-    ) -> Outcome:
-        reading, pairs, seconds = agent.reading, None, 0.0
-        if reading.rule and reading.extraction and reading.extraction.independent:
-            extractor = replace(agent, reading=replace(reading, rule=None, final_write=True))
-            extracted = self.text_agent(extractor, report).read(
-                turns,
-                key,
-                snapshot=self._snapshot(extractor, scratch),
-                report=within("pairs", report),
-            )
-            pairs, seconds = extracted.pairs, extracted.seconds
+    def _sit(
+        self, agent: Agent, sitting: _Sitting, report: Report
+    ) -> tuple[list[Outcome], dict[str, float]]:
+        material, key, scratch = sitting
+        reader, source, seconds = self.text_agent(agent, report), material.source, 0.0
+        read: Callable[..., Recollection]
+        if isinstance(source, Task):
+            read = partial(reader.act, source)
+        else:
+            pairs, seconds = self._shared_pairs(agent, source, key, scratch, report)
+            read = partial(reader.read, source, pairs=pairs)
+        snapshot = _snapshot(agent, scratch)
+        known = read(key, question=sitting.question, snapshot=snapshot, report=report)
 
-        reader = self.text_agent(agent, report)
-        snapshot = self._snapshot(agent, scratch)
-        known = reader.read(
-            turns, key, question=questions[0], pairs=pairs, snapshot=snapshot, report=report
-        )
         began = time.monotonic()
-        answers = reader.ask(known, questions, report)
-        seconds += known.seconds + time.monotonic() - began
-        writes = known.steps.write
-        rejected, evicted = (
-            (writes.rejected.sum(), writes.stats.evicted.sum()) if writes else (0, 0)
+        answers = iter(
+            reader.ask(known, [q for _, parts in material.questions for q in parts], report)
         )
-        notes = [known.notes] * len(answers)
-        return Outcome(answers, notes, seconds, len(known.notes), int(rejected), int(evicted))
+        writes = known.steps.write
+        costs = {
+            "seconds": seconds + known.seconds + time.monotonic() - began,
+            "pairs": len(known.notes),
+            "rejected_writes": int(writes.rejected.sum()) if writes else 0,
+            "evicted_slots": int(writes.stats.evicted.sum()) if writes else 0,
+        }
+        had = known.turns, known.notes, known.actions, known.summary
+        asked = (parts for _, parts in material.questions)
+        return [Outcome([next(answers) for _ in parts], *had) for parts in asked], costs
 
-    def _snapshot(self, agent: Agent, scratch: Path) -> Path:
-        alike = (other.name for other in self.agents if other.reading == agent.reading)
-        return scratch / f"{next(alike, 'extraction')}.safetensors"
+    def _shared_pairs(
+        self, agent: Agent, turns: Sequence[Turn], key: Array, scratch: Path, report: Report
+    ) -> tuple[Pairs | None, float]:
+        """Pairs that depend on their spans alone are extracted once, for all agents and runs."""
+        reading, extraction = agent.reading, agent.reading.extraction
+        if extraction is None or not shares_pairs(agent) or any(turn.pair for turn in turns):
+            return None, 0.0
+        name = digest(
+            (_EXTRACTION_FORMAT, version("jaxmem")),
+            (self.fingerprint, self.model.embedding[...].dtype.name),
+            (describe_reading(reading)["extraction"], describe(agent.prompts.extract)),
+            (reading.shape.span_tokens, reading.shape.join_turns, describe(reading.environment)),
+            jax.random.key_data(key).tolist() if extraction.sampler.temperature else None,
+            describe(list(turns)),
+        )
+        path, blank = cache_folder() / "extractions" / f"{name}.safetensors", np.zeros(())
+        with suppress(InputError, FileNotFoundError):
+            like = Pairs(Tokens.empty(0), Tokens.empty(0), jax.numpy.zeros(0)), blank
+            pairs, seconds = jax.device_get(load_snapshot(path, like, name))
+            return pairs, float(seconds)
+
+        extractor = replace(agent, reading=replace(reading, rule=None, final_write=True))
+        reader, progress = self.text_agent(extractor, report), within("pairs", report)
+        snapshot = _snapshot(extractor, scratch / "extraction")
+        found = reader.read(turns, key, snapshot=snapshot, report=progress)
+        try:
+            save_snapshot(path, (found.pairs, blank + found.seconds), name)
+        except InputError as error:
+            logging.getLogger(__name__).warning("The extraction is not cached. %s", error)
+        return found.pairs, found.seconds
 
     def text_agent(self, agent: Agent, report: Report) -> TextAgent:
-        if agent.reading not in self._prepared:
+        needs = agent.reading.rule, agent.reading.extraction, agent.prompts
+        if needs not in self._prepared:
             report("preparing", 0, 1)
-            prepared = TextAgent.create(agent, self.model, self.tokenizer, self.key)
-            self._prepared[agent.reading] = prepared
-        return replace(self._prepared[agent.reading], agent=agent)
+            params = prepare_once(agent, self.model, self.tokenizer, self.seed, self.fingerprint)
+            self._prepared[needs] = params
+        return TextAgent(agent, self._prepared[needs], self.tokenizer)
+
+
+def shares_pairs(agent: Agent) -> bool:
+    return bool(agent.reading.extraction and agent.reading.extraction.independent)
+
+
+def _snapshot(agent: Agent, scratch: Path) -> Path:
+    learned = getattr(agent.reading.rule, "learned", "")
+    name = digest(describe_reading(agent.reading), describe(learned), describe(agent.prompts))
+    return scratch / f"{name}.safetensors"

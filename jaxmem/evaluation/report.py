@@ -1,65 +1,64 @@
 """A run as one self-contained page."""
 
+import base64
+import io
+from importlib.resources import files
 from typing import Any
 
 import jinja2
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<title>jaxmem: {{ benchmark }}</title>
-<style>
-  body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; }
-  table { border-collapse: collapse; margin-bottom: 1rem; }
-  th, td { padding: .3rem .8rem; border-bottom: 1px solid #ddd; text-align: left; }
-  td { vertical-align: top; white-space: pre-line; }
-  summary { cursor: pointer; padding: .2rem 0; }
-</style>
-<h1>{{ benchmark }}, with {{ model }}</h1>
-<table>
-  <tr><th>Agent<th>Questions<th>F1<th>Exact match<th>Contains<th>Prompt tokens<th>Seconds
-  {% for name, a in agents.items() %}
-  <tr><td>{{ name }}<td>{{ a.n }}<td>{{ a.f1|round(1) }}<td>{{ a.em|round(1) -}}
-    <td>{{ a.contains|round(1) }}<td>{{ a.prompt_tokens|round|int -}}
-    <td>{{ a.seconds|round|int }}</tr>
-  {% endfor %}
-</table>
-{% set first = agents.values()|first %}
-{% if first.categories %}
-<h2>F1 / contains the answer</h2>
-<table>
-  <tr><th><th>Questions{% for name in agents %}<th>{{ name }}{% endfor %}</tr>
-  {% for kind in ("categories", "groups") %}
-  {% for key, part in first[kind].items() %}
-  <tr><td>{{ key }} {{ part.name }}<td>{{ part.n -}}
-    {% for a in agents.values() -%}
-    <td>{{ a[kind][key].f1|round(1) }} / {{ a[kind][key].contains|round(1) -}}
-    {% endfor %}</tr>
-  {% endfor %}
-  {% endfor %}
-</table>
-{% endif %}
-<h2>Questions</h2>
-{% for rows in questions %}
-<details>
-  <summary>{{ rows[0].id }} {{ rows[0].question }} <b>{{ rows[0].answer }}</b></summary>
-  <table>
-    <tr><th>Agent<th>Prediction<th>Score<th>Evidence
-    {% for row in rows %}
-    <tr><td>{{ row.agent }}<td>{{ row.prediction }}<td>{{ row.f1|round(2) -}}
-      <td>{{ row.evidence|join }}</tr>
-    {% endfor %}
-  </table>
-</details>
-{% endfor %}
-</html>
-"""
+METRIC_NAMES = {"f1": "F1", "judged": "Judged right"}
+
+
+def main_metric(results: dict[str, Any]) -> str:
+    """The official one, if it was measured."""
+    judged = any(agent["judged"] is not None for agent in results["agents"].values())
+    return "judged" if results["official"] == "judged" and judged else "f1"
+
+
+def _plot(agents: dict[str, Any], metric: str) -> str:
+    """Scores with their intervals, beside what they cost, as an image that can run no script."""
+    from matplotlib.figure import Figure
+
+    scored = {label: agent for label, agent in agents.items() if agent[metric] is not None}
+    if not scored:
+        return ""
+    figure = Figure(figsize=(10, 1 + 0.3 * len(scored)), layout="constrained")
+    scores, tokens, seconds = figure.subplots(1, 3, sharey=True, width_ratios=[2, 1, 1])
+    for place, agent in enumerate(scored.values()):
+        scores.barh(place, agent[metric], color="#7aa6d6")
+        scores.plot(agent[f"{metric}_interval"], [place, place], color="#1b2a3a", marker="|")
+        tokens.barh(place, agent["prompt_tokens"] or 0, color="#b8c2cc")
+        seconds.barh(place, agent["seconds"] or 0, color="#b8c2cc")
+    scores.set_yticks(range(len(scored)), [label[:40] for label in scored], parse_math=False)
+    scores.invert_yaxis()
+    titles = f"{METRIC_NAMES[metric]}, with its 95% interval", "Prompt tokens", "Seconds"
+    for axes, title in zip(figure.axes, titles, strict=True):
+        axes.set(xlabel=title, xlim=(0, None))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
 def render_report(results: dict[str, Any], predictions: list[dict[str, Any]]) -> str:
     questions: dict[str, list[dict[str, Any]]] = {}
     for row in predictions:
         questions.setdefault(row["id"], []).append(row)
+
+    def number(value: Any, digits: int = 1, sign: str = "") -> str:
+        return f"{value:{sign},.{digits}f}" if isinstance(value, int | float) else "–"
+
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["round"] = lambda x, digits=0: "–" if x is None else round(x, digits)
-    return environment.from_string(_PAGE).render(**results, questions=questions.values())
+    environment.filters["number"] = number
+    page = environment.from_string(
+        files("jaxmem.evaluation").joinpath("report.html").read_text("utf-8")
+    )
+    metric = main_metric(results)
+    plot = _plot(results["agents"], metric)
+    return page.render(
+        run=results,
+        metric=metric,
+        title=METRIC_NAMES[metric],
+        plot=plot,
+        questions=questions.values(),
+    )

@@ -1,14 +1,17 @@
 """The folder of one run: its results, and the scratch files from which it resumes."""
 
 import json
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxmem.errors import require
+from jaxmem.evaluation.exports import json_lines
 from jaxmem.evaluation.report import render_report
-from jaxmem.host.files import read_json_object, write_text
+from jaxmem.host.files import digest, read_json_object, write_text
+from jaxmem.host.records import read_records
 
 FORMAT = 1
 
@@ -25,12 +28,12 @@ class RunFolder:
         """Starts or resumes the run that `header` describes. If it is finished, its results."""
         results, started = self.path / "results.json", self.scratch / "run.json"
         header = {"format": FORMAT} | header
-        for path in (results, started):
+        for path in (started, results):  # a run with failures has both, and goes on
             if path.exists():
                 stored = read_json_object(path)
                 require_same_run(self.path, stored, header)
                 return stored if path == results else None
-        for name in ("predictions.jsonl", "report.html", self.scratch.name):
+        for name in ("predictions.jsonl", "report.html", "official", self.scratch.name):
             require(
                 not (self.path / name).exists(),
                 f"{self.path / name} is not from a jaxmem run. Move it, or choose another --out.",
@@ -44,14 +47,27 @@ class RunFolder:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def finish(self, results: dict[str, Any], predictions: list[dict[str, Any]]) -> dict[str, Any]:
-        lines = "".join(json.dumps(row) + "\n" for row in predictions)
-        write_text(self.path / "predictions.jsonl", lines)
+        write_text(self.path / "predictions.jsonl", json_lines(predictions))
         write_text(self.path / "report.html", render_report(results, predictions))
-        # Last, because it is what marks the run as finished.
         text = json.dumps({"format": FORMAT} | results, indent=2)
         write_text(self.path / "results.json", text + "\n")
-        shutil.rmtree(self.scratch)
         return json.loads(text)
+
+    def export(self, label: str, suffix: str, text: str) -> None:
+        name = re.sub(r"[^\w+=.-]", "_", label)[:100]
+        name += f"-{digest(label)[:6]}" * (name != label)
+        write_text(self.path / "official" / (name + suffix), text)
+
+    def read(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """A finished run's results and predictions."""
+        path = self.path / "results.json"
+        require(path.exists(), f"{self.path} holds no finished run.")
+        results = read_json_object(path)
+        require(
+            results.get("format") == FORMAT and "config" in results,
+            f"{self.path} is not a run of format {FORMAT}, as this jaxmem writes them.",
+        )
+        return results, [row for _, row in read_records(self.path / "predictions.jsonl")]
 
 
 def require_same_run(folder: Path, stored: dict[str, Any], header: dict[str, Any]) -> None:

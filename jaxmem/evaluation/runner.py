@@ -1,206 +1,116 @@
 """`evaluate`: agents on a benchmark, from its data file to a folder of results."""
 
-import json
 import logging
 import shutil
-import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
-from jaxmem.data.episodes import Episode
-from jaxmem.errors import require
-from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
-from jaxmem.evaluation.metrics import contains
-from jaxmem.evaluation.panel import Panel, checksum
+from jaxmem.errors import InputError
+from jaxmem.evaluation.benchmarks import Benchmark
+from jaxmem.evaluation.estimate import estimate
+from jaxmem.evaluation.judge import Judge, require_judge
+from jaxmem.evaluation.parts import Part, run_parts
+from jaxmem.evaluation.plan import Plan, make_plan
 from jaxmem.evaluation.run_folder import RunFolder
-from jaxmem.evaluation.scoring import bootstrap_interval, percent, summarise
-from jaxmem.host.files import digest, exclusively, read_json_object, sha256, write_text
-from jaxmem.host.hub import DEFAULT_MODEL, local_fingerprint
-from jaxmem.host.progress import Report, silent, within
-from jaxmem.models.checkpoint import load_model
-from jaxmem.rollout.agents import Agent, Settings, make_agents, seed_key
-from jaxmem.settings import identify
-from jaxmem.text.tokenizer import load_tokenizer
+from jaxmem.evaluation.scoring import judged_rows, standings
+from jaxmem.host.files import exclusively
+from jaxmem.host.hub import DEFAULT_MODEL
+from jaxmem.host.progress import Report, silent
+from jaxmem.rollout.agents import Agent, Settings
 
 _TOTALS = ("seconds", "pairs", "rejected_writes", "evicted_slots")
-
-
-class _Entrant(NamedTuple):
-    agent: Agent
-    control: bool = False
-    """It reads unrelated text."""
-
-    @property
-    def label(self) -> str:
-        return self.agent.name + "-control" * self.control
-
-    def text_id(self, episode: Episode) -> str:
-        """The same wherever the same turns are read."""
-        return (episode.unrelated_id or f"{episode.id}/control") if self.control else episode.id
-
-
-def _entrants(names: Sequence[str], control: bool, settings: Settings) -> list[_Entrant]:
-    require(not isinstance(names, str), "Pass a list of agents, not one string.")
-    members = make_agents([name.removesuffix("-control") for name in names], settings)
-    controlled = [a for a in members if control or f"{a.name}-control" in names]
-    return [*map(_Entrant, members), *(_Entrant(a, True) for a in controlled if a.name != "none")]
+_log = logging.getLogger(__name__)
 
 
 def evaluate(
-    benchmark: str,
+    benchmark: str | Benchmark,
     out: str | Path,
     *,
     data: str | Path | None = None,
     model: str | Path = DEFAULT_MODEL,
-    agents: Sequence[str] = ("hybrid",),
+    agents: Sequence[str | Agent] = ("hybrid",),
     control: bool = False,
     limit: int | None = None,
     max_questions: int | None = None,
-    settings: Settings | None = None,
+    settings: Settings | Sequence[str] = (),
     seed: int = 0,
+    dry_run: bool = False,
     report: Report = silent,
 ) -> dict[str, Any]:
     """Writes `results.json`, `predictions.jsonl` and `report.html` to `out`; returns the first.
 
-    Called again with the same arguments, it resumes an interrupted run.
+    Called again with the same arguments, it resumes an interrupted run, and tries what failed.
 
     Args:
-        agents: `NAME-control` runs that agent, and again with a memory of unrelated text.
-        control: give every agent its control.
+        agents: each an `Agent`, or `[LABEL=]NAME[-control][+KEY=VALUE]...`.
+        control: run every agent again with a memory of unrelated text.
         limit: take the first so many episodes.
         max_questions: sample so many questions from each.
+        settings: `KEY=VALUE` strings change the benchmark's defaults; a `Settings` replaces them.
+        dry_run: write nothing, and return an estimate of the time and the memory.
     """
-    found, settings = find_benchmark(benchmark), settings or Settings()
-    settings = replace(settings, context_spans=settings.context_spans or found.context_spans)
-    entrants, key = _entrants(agents, control, settings), seed_key(seed)
-    members = [entrant.agent for entrant in entrants if not entrant.control]
-    episodes = found.episodes(Request(data, settings, seed, limit))
-    if max_questions is not None:
-        episodes = [found.sample(episode, max_questions, seed) for episode in episodes]
-    require(
-        len(entrants) == len(members) or all(episode.unrelated for episode in episodes),
-        f"{data} has no other conversation or article for a control to read.",
+    plan = make_plan(
+        benchmark,
+        data=data,
+        model=model,
+        agents=agents,
+        control=control,
+        limit=limit,
+        max_questions=max_questions,
+        settings=settings,
+        seed=seed,
+        report=report,
     )
-
-    config = {
-        "data_sha256": data and sha256(Path(data)),
-        "model_sha256": local_fingerprint(model),
-        "agents": [entrant.label for entrant in entrants],
-        "limit": limit,
-        "max_questions": max_questions,
-        "seed": seed,
-    }
-    header = {"benchmark": benchmark, "model": str(model), "config": config | identify(settings)}
-    folder = RunFolder(Path(out))
+    if dry_run:
+        return estimate(plan)
+    folder, header = RunFolder(Path(out).expanduser()), plan.header()
     if (finished := folder.open(header)) is not None:
-        logging.getLogger(__name__).warning("%s is finished: these are its stored results.", out)
+        _log.warning("%s is finished: these are its stored results.", out)
         return finished
     with exclusively(folder.scratch):
         try:
-            report("loading the model", 0, 1)
-            tokenizer, decoder = load_tokenizer(model), load_model(model, settings.dtype)
-            panel = Panel(members, decoder, tokenizer, key)
-            for agent in members:  # now, so that a wrong setting costs no reading
-                panel.text_agent(agent, within(agent.name, report))
-            parts, readings = [], folder.scratch / "readings"
-            for n, episode in enumerate(episodes):
-                scratch = folder.scratch / str(n)
-                parts += _run_episode(found, panel, entrants, episode, scratch, readings, report)
-                wanted = {e.text_id(later) for later in episodes[n + 1 :] for e in entrants}
-                for name in {e.text_id(episode) for e in entrants} - wanted:
-                    shutil.rmtree(readings / digest(name), ignore_errors=True)
+            require_judge(plan.settings.judge)
+            parts = list(run_parts(plan, header["config"]["model_sha256"], folder.scratch, report))
+            if all("error" in part for part in parts):
+                raise InputError(f"No episode could be run. {parts[0]['error']}")
         except BaseException:
             folder.abandon_if_unused()
             raise
+        rows = [row for part in parts for row in part["predictions"]]
+        if plan.settings.judge.model:
+            judge = Judge(plan.settings.judge, folder.scratch / "verdicts")
+            questions = {q.id: q for episode in plan.episodes for q in episode.questions}
+            rows = judged_rows(plan.benchmark, rows, questions, judge, report)
+        if (export := plan.benchmark.export) and plan.request.data:
+            for label in (entrant.label for entrant in plan.entrants):
+                mine = {row["id"]: row["prediction"] for row in rows if row["agent"] == label}
+                folder.export(label, *export(mine, plan.request.data))
+        results = folder.finish(header | _results(plan, parts, rows), rows)
+    if not any(agent["failed"] or agent["judge_failures"] for agent in results["agents"].values()):
+        shutil.rmtree(folder.scratch)
+    return results
 
-    results = header | {
-        "agents": {e.label: _results(found, episodes, parts, e.label) for e in entrants},
-        "peak_memory_bytes": max(part["peak_memory_bytes"] for part in parts),
+
+def _results(plan: Plan, parts: Sequence[Part], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    agents = standings(plan.benchmark, rows)
+    for label, agent in agents.items():
+        mine = [part for part in parts if part["agent"] == label and "error" not in part]
+        agent |= {total: sum(part[total] for part in mine) for total in _TOTALS}
+        agent["peak_memory_bytes"] = max((part["peak_memory_bytes"] for part in mine), default=0)
+    failures = [
+        {"episode": e.id, "agent": None, "error": e.error} for e in plan.episodes if e.error
+    ]
+    failures += [{k: p[k] for k in ("episode", "agent", "error")} for p in parts if "error" in p]
+    return {
+        "official": plan.benchmark.official,
+        "caveat": plan.benchmark.caveat,
+        "agents": agents,
+        "failures": failures,
+        "peak_memory_bytes": max(agent["peak_memory_bytes"] for agent in agents.values()),
         "device": jax.devices()[0].device_kind,
-        "versions": {name: version(name) for name in ("jaxmem", "jax")},
+        "versions": {name: version(name) for name in ("jaxmem", "jax", "jaxlib", "tokenizers")},
     }
-    return folder.finish(results, [row for part in parts for row in part["predictions"]])
-
-
-def _run_episode(
-    benchmark: Benchmark,
-    panel: Panel,
-    entrants: Sequence[_Entrant],
-    episode: Episode,
-    scratch: Path,
-    readings: Path,
-    report: Report,
-) -> list[dict[str, Any]]:
-    """One record for each entrant, from the scratch folder if it has already run."""
-    texts, parts = [question.text for question in episode.questions], []
-    for entrant in entrants:
-        path = scratch / f"{entrant.label}.json"
-        if not path.exists():
-            progress = within(f"{episode.id}, {entrant.label}", report)
-            turns = episode.unrelated if entrant.control else episode.turns
-            name = entrant.text_id(episode)
-            key, folder = jax.random.fold_in(panel.key, checksum(name)), readings / digest(name)
-            outcome = panel.run(entrant.agent, turns, texts, key, folder, progress)
-            answered = zip(episode.questions, outcome.answers, outcome.notes, strict=True)
-            predictions = [
-                {
-                    "id": question.id,
-                    "agent": entrant.label,
-                    "question": question.text,
-                    "prediction": answer.text,
-                    "answer": question.answer,
-                    "category": question.category,
-                    "f1": benchmark.f1(answer.text, question),
-                    "prompt_tokens": answer.prompt_tokens,
-                    "evidence": answer.evidence,
-                    "covered": any(contains(f"{n.question} {n.answer}", question) for n in notes),
-                }
-                for question, answer, notes in answered
-            ]
-            part = {name: getattr(outcome, name) for name in _TOTALS}
-            part |= {"agent": entrant.label, "peak_memory_bytes": _peak_memory()}
-            write_text(path, json.dumps(part | {"predictions": predictions}))
-        parts.append(read_json_object(path))
-    return parts
-
-
-def _results(
-    benchmark: Benchmark, episodes: Sequence[Episode], parts: Sequence[dict[str, Any]], label: str
-) -> dict[str, Any]:
-    def rows_of(label: str) -> list[dict[str, Any]]:
-        return [row for part in parts if part["agent"] == label for row in part["predictions"]]
-
-    questions = {question.id: question for episode in episodes for question in episode.questions}
-    rows = rows_of(label)
-    results = summarise(benchmark, {questions[row["id"]]: row["prediction"] for row in rows})
-    results["prompt_tokens"] = float(np.mean([row["prompt_tokens"] for row in rows]))
-    headline = [row for row in rows if row["category"] not in benchmark.apart]
-    results["coverage"] = percent([row["covered"] for row in headline])
-    results |= {total: sum(p[total] for p in parts if p["agent"] == label) for total in _TOTALS}
-
-    def over(other: str) -> dict[str, Any]:
-        gains = [
-            mine["f1"] - theirs["f1"]
-            for mine, theirs in zip(rows, rows_of(other), strict=True)
-            if mine["category"] not in benchmark.apart
-        ]
-        return {"f1": percent(gains), "f1_interval": bootstrap_interval(gains)}
-
-    others = dict.fromkeys(part["agent"] for part in parts if part["agent"] != label)
-    return results | {"over": {other: over(other) for other in others}}
-
-
-def _peak_memory() -> int:
-    """The most bytes that this process has held in RAM; 0 on Windows, which does not say."""
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

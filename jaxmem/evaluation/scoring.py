@@ -1,17 +1,70 @@
-"""From predictions to a benchmark's scores."""
+"""A prediction as a row of scores, and rows as means, intervals and paired differences."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxmem.data.episodes import Question
-from jaxmem.errors import require, unknown
-from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
-from jaxmem.evaluation.metrics import contains
-from jaxmem.host.files import read_records
-from jaxmem.rollout.agents import Settings
+from jaxmem.evaluation.benchmarks import Benchmark
+from jaxmem.evaluation.judge import Judge
+from jaxmem.evaluation.metrics import contains, exact_match, tmem_f1
+from jaxmem.host.progress import Report
+
+Row = dict[str, Any]
+"""A line of `predictions.jsonl`."""
+
+_COMPARED = ("f1", "em", "judged")
+_MEANS = (*_COMPARED, "contains", "tmem_f1", "tmem_em")
+_SUMS = ("f1_sum", "em_sum")
+
+
+def share_held(benchmark: Benchmark, texts: Sequence[str], question: Question) -> float:
+    """How much of the answer is in any of the texts."""
+    answers = question.answer.split(";") if benchmark.listed else [question.answer]
+    parts = [replace(question, answer=answer) for answer in answers]
+    return sum(any(contains(text, part) for text in texts) for part in parts) / len(parts)
+
+
+def scored_row(benchmark: Benchmark, question: Question, agent: str, prediction: str) -> Row:
+    row: Row = {
+        "id": question.id,
+        "agent": agent,
+        "question": question.text,
+        "prediction": prediction,
+        "answer": question.answer,
+        "category": question.category,
+        "groups": list(question.groups),
+    }
+    if benchmark.f1 is None:
+        return row | {"f1": None}
+    metrics = {"f1": benchmark.f1, "em": benchmark.em, "tmem_f1": tmem_f1, "tmem_em": exact_match}
+    row |= {name: float(metric(prediction, question)) for name, metric in metrics.items()}
+    if benchmark.listed:
+        row |= {f"{name}_sum": row[name] * len(question.answer.split(";")) for name in ("f1", "em")}
+    return row | {"contains": share_held(benchmark, [prediction], question)}
+
+
+def judged_rows(
+    benchmark: Benchmark,
+    rows: Sequence[Row],
+    questions: Mapping[str, Question],
+    judge: Judge,
+    report: Report,
+) -> list[Row]:
+    """`judged` is 1 or 0, or None where the judge failed. An empty prediction is wrong."""
+    judged = []
+    for number, row in enumerate(rows):
+        if number % 16 == 0:
+            report("judging", number, len(rows))
+        checks = benchmark.checks(row["prediction"], questions[row["id"]])
+        judged.append(row | {"judged": judge(checks) if row["prediction"].strip() else 0.0})
+    return judged
+
+
+def values(rows: Sequence[Row], name: str) -> list[float]:
+    return [row[name] for row in rows if row.get(name) is not None]
 
 
 def percent(scores: Sequence[float]) -> float | None:
@@ -26,77 +79,63 @@ def bootstrap_interval(scores: Sequence[float], resamples: int = 2000) -> list[f
     return np.percentile(100 * means, [2.5, 97.5]).tolist()
 
 
-def summarise(benchmark: Benchmark, predictions: Mapping[Question, str]) -> dict[str, Any]:
+def headline(benchmark: Benchmark, rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row["category"] not in benchmark.apart]
+
+
+def _with_intervals(rows: Sequence[Row]) -> dict[str, Any]:
+    means = {name: percent(values(rows, name)) for name in _COMPARED}
+    intervals = {f"{name}_interval": bootstrap_interval(values(rows, name)) for name in _COMPARED}
+    return {"n": len(rows), **means, **intervals}
+
+
+def _by_part(
+    benchmark: Benchmark, rows: Sequence[Row], scores: Callable[[Sequence[Row]], dict[str, Any]]
+) -> dict[str, Any]:
     """The scores of the headline categories, then of each category and group."""
-
-    def scores(questions: Sequence[Question]) -> dict[str, Any]:
-        named = {"f1": benchmark.f1, "em": benchmark.em, "contains": contains}
-        means = {k: percent([f(predictions[q], q) for q in questions]) for k, f in named.items()}
-        return {"n": len(questions), **means}
-
-    headline = [question for question in predictions if question.category not in benchmark.apart]
-    groups = dict.fromkeys(group for question in predictions for group in question.groups)
-    return scores(headline) | {
-        "f1_interval": bootstrap_interval([benchmark.f1(predictions[q], q) for q in headline]),
+    groups = dict.fromkeys(group for row in rows for group in row["groups"])
+    return scores(headline(benchmark, rows)) | {
         "categories": {
-            str(number): {"name": name, **scores(questions)}
+            str(number): {"name": name, **scores(part)}
             for number, name in benchmark.categories.items()
-            if (questions := [q for q in predictions if q.category == number])
+            if (part := [row for row in rows if row["category"] == number])
         },
-        "groups": {name: scores([q for q in predictions if name in q.groups]) for name in groups},
+        "groups": {name: scores([row for row in rows if name in row["groups"]]) for name in groups},
     }
 
 
-def score(
-    benchmark: str,
-    predictions: str | Path,
-    *,
-    data: str | Path | None = None,
-    agent: str | None = None,
-    limit: int | None = None,
-    settings: Settings | None = None,
-    seed: int = 0,
-) -> dict[str, Any]:
-    """Scores a JSON Lines file of `{"id", "prediction"}`. `agent` picks one of a run's agents.
+def summarise(benchmark: Benchmark, rows: Sequence[Row]) -> dict[str, Any]:
+    def scores(part: Sequence[Row]) -> dict[str, Any]:
+        sums = {name: float(np.mean(found)) for name in _SUMS if (found := values(part, name))}
+        return _with_intervals(part) | {name: percent(values(part, name)) for name in _MEANS} | sums
 
-    `recall` is generated again from `limit`, `settings` and `seed`, so give those of the run.
-
-    Returns:
-        `n`, `f1`, `em` and `contains` (0 to 100) of the headline categories, `categories`,
-        `groups`, and in `scores` each prediction's own F1 (0 to 1).
-    """
-    found = find_benchmark(benchmark)
-    episodes = found.episodes(Request(data, settings or Settings(), seed, limit))
-    questions = {question.id: question for episode in episodes for question in episode.questions}
-    texts: dict[Question, str] = {}
-    for place, record in _records_of(Path(predictions), agent):
-        for key in ("id", "prediction"):
-            require(
-                type(record.get(key)) in (str, int, float),
-                f'{place}: "{key}" is missing or is not text.',
-            )
-        name = str(record["id"]).strip()
-        require(
-            name in questions,
-            f"{place}: {data or benchmark} has no question {name!r}. Its ids look like "
-            f"{next(iter(questions), '')!r}."
-            + " Give the run's --seed, --limit and recall settings."
-            * (data is None),
-        )
-        require(questions[name] not in texts, f"{place}: a second prediction for {name}.")
-        texts[questions[name]] = str(record["prediction"])
-    scores = {question.id: found.f1(text, question) for question, text in texts.items()}
-    return summarise(found, texts) | {"scores": scores}
+    top, lengths = headline(benchmark, rows), values(rows, "prompt_tokens")
+    return _by_part(benchmark, rows, scores) | {
+        "coverage": percent(values(top, "covered")),
+        "evidence_recall": percent(values(top, "evidence_recall")),
+        "prompt_tokens": float(np.mean(lengths)) if lengths else None,
+        "failed": sum("error" in row for row in rows),
+        "judge_failures": sum(row.get("judged", 0) is None for row in rows),
+    }
 
 
-def _records_of(path: Path, agent: str | None) -> list[tuple[str, dict[str, Any]]]:
-    records = list(read_records(path))
-    require(bool(records), f"{path} holds no predictions.")
-    agents = list(dict.fromkeys(str(record["agent"]) for _, record in records if "agent" in record))
-    if agent is None:
-        require(len(agents) < 2, f"{path} holds {', '.join(agents)}. Choose one with --agent.")
-        return records
-    require(bool(agents), f"{path} names no agents. Leave out --agent.")
-    if agent not in agents:
-        raise unknown("agent", agent, agents)
-    return [(place, record) for place, record in records if str(record.get("agent")) == agent]
+def standings(benchmark: Benchmark, rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+    """Each agent's scores, and in `over` its paired differences. All have the same questions."""
+    by_agent: dict[str, dict[str, Row]] = {}
+    for row in rows:
+        by_agent.setdefault(row["agent"], {})[row["id"]] = row
+
+    def gain(mine: Row, theirs: Row) -> Row:
+        both = (name for name in _COMPARED if None not in (mine.get(name), theirs.get(name)))
+        parts = {"category": mine["category"], "groups": []}
+        return parts | {name: mine[name] - theirs[name] for name in both}
+
+    def over(mine: dict[str, Row], theirs: dict[str, Row]) -> dict[str, Any]:
+        gains = _by_part(benchmark, [gain(mine[n], theirs[n]) for n in mine], _with_intervals)
+        return {key: value for key, value in gains.items() if key != "groups"}
+
+    return {
+        label: summarise(benchmark, list(mine.values()))
+        | {"over": {name: over(mine, other) for name, other in by_agent.items() if name != label}}
+        for label, mine in by_agent.items()
+    }

@@ -1,4 +1,4 @@
-"""The folder for what is slow to make and holds nothing of a user's: compilations, calibrations."""
+"""The folder for what is slow to make and safe to delete. A stored memory's text is never in it."""
 
 import os
 from pathlib import Path

@@ -53,6 +53,11 @@ def local_fingerprint(model: str | Path) -> str | None:
     return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
+def model_fingerprint(model: str | Path) -> str:
+    """That hash, or the revision of a Hugging Face model."""
+    return local_fingerprint(model) or checkpoint_folder(model, weights=False).name
+
+
 @cache
 def _file_hash(path: Path, changed: int) -> str:
     return sha256(path)

@@ -1,8 +1,9 @@
 """BM25 over stemmed words."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Protocol
 
 import bm25s
 import numpy as np
@@ -15,6 +16,11 @@ _STOPWORDS = frozenset(STOPWORDS_EN_PLUS)
 
 def _terms(text: str) -> list[str]:
     return [stem(word) for word in re.findall(r"\w+", text.lower()) if word not in _STOPWORDS]
+
+
+class Ranker(Protocol):
+    def search(self, query: str, hits: int) -> list[str]:
+        """The best documents, best first."""
 
 
 class Index:
@@ -34,3 +40,24 @@ class Index:
         scores = self._bm25.get_scores(terms)
         best = np.argsort(scores, kind="stable")[::-1][:hits]
         return [self._documents[index] for index in best if scores[index] > 0]
+
+
+class Linked:
+    """Documents with keywords, each linked to the one that its keywords find best (after A-MEM)."""
+
+    def __init__(
+        self, keywords: Mapping[str, str], index: Callable[[Sequence[str]], Ranker]
+    ) -> None:
+        self._keywords = keywords
+        self._documents = {f"{document} {words}": document for document, words in keywords.items()}
+        self._index = index(list(self._documents))
+
+    def _find(self, query: str, hits: int) -> list[str]:
+        return [self._documents[hit] for hit in self._index.search(query, hits)]
+
+    def search(self, query: str, hits: int) -> list[str]:
+        """The hits, then their links."""
+        found = self._find(query, hits)
+        for hit in list(found):
+            found += [link for link in self._find(self._keywords[hit], 2) if link != hit][:1]
+        return list(dict.fromkeys(found))

@@ -90,6 +90,15 @@ def make_lesson(template: Template, end: Tokens, pairs: Pairs) -> Lesson:
     return Lesson(template.head, rows, pairs.answers.width + end.width)
 
 
+def text_lesson(prefix: Tokens, text: Tokens, width: int = 65) -> Lesson:
+    """Plain next-token prediction, in rows that overlap by the one token that is not a target."""
+    rows = -(-text.width // (width - 1))
+    places = jnp.arange(rows)[:, None] * (width - 1) + jnp.arange(width)
+    tokens = Tokens(text.pack().ids[jnp.minimum(places, text.width - 1)], places < text.length)
+    targets = tokens.mask & (jnp.arange(width) > 0)
+    return Lesson(prefix, Rows(tokens, targets, jnp.arange(rows), jnp.ones(rows)), width - 1)
+
+
 def same_rows(tokens: Tokens) -> Bool[Array, "rows rows"]:
     """Which rows hold the same tokens, padding aside."""
     packed = tokens.pack()

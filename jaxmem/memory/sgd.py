@@ -39,8 +39,16 @@ def adam(learning_rate: Array) -> optax.GradientTransformation:
     return optax.adam(learning_rate, eps_root=1e-8)
 
 
-class _Training(NamedTuple):
+class _Factors(NamedTuple):
+    """What a write trains."""
+
+    a: dict[Site, Array]
+    """Empty while A is frozen."""
     b: dict[Site, Array]
+
+
+class _Training(NamedTuple):
+    factors: _Factors
     optimizer_state: optax.OptState
 
 
@@ -60,6 +68,8 @@ class Sgd:
     batch: int = 16
     optimizer: Callable[[Array], optax.GradientTransformation] = optax.sgd
     """From a learning rate to any Optax transform. Its state starts afresh with each write."""
+    train_a: bool = False
+    """Fit A too, as plain LoRA does."""
     learned: Location = NOWHERE
     """Parameters from `jaxmem train`, in place of the layers, subspace and learning rate."""
 
@@ -111,17 +121,19 @@ class Sgd:
         )
         optimizer = self.optimizer(params.learning_rate)
 
-        def with_b(b: dict[Site, Array]) -> FastWeights:
-            return {site: LowRank(old.a, b[site]) for site, old in state.fast_weights.items()}
+        def delta(new: _Factors) -> FastWeights:
+            old = state.fast_weights
+            return {site: LowRank(new.a.get(site, old[site].a), new.b[site]) for site in old}
 
-        def loss(b: dict[Site, Array], batch: Batch, hidden: Array) -> Array:
-            return batch.mean(measure_fit(split, batch, hidden, with_b(b)).losses)
+        def loss(factors: _Factors, batch: Batch, hidden: Array) -> Array:
+            return batch.mean(measure_fit(split, batch, hidden, delta(factors)).losses)
 
         def update(now: _Training, batch: Batch, hidden: Array) -> tuple[_Training, Array]:
-            value, gradient = unrolling.inner(jax.value_and_grad(loss)(now.b, batch, hidden))
-            steps, optimizer_state = optimizer.update(gradient, now.optimizer_state, now.b)
-            b = {s: x + params.step_scales[s][:, None] * steps[s] for s, x in now.b.items()}
-            return _Training(b, optimizer_state), value
+            value, gradient = unrolling.inner(jax.value_and_grad(loss)(now.factors, batch, hidden))
+            steps, optimizer_state = optimizer.update(gradient, now.optimizer_state, now.factors)
+            scaled = {site: params.step_scales[site][:, None] * x for site, x in steps.b.items()}
+            factors = jax.tree.map(jnp.add, now.factors, steps._replace(b=scaled))
+            return _Training(factors, optimizer_state), value
 
         def step(now: _Training, number: Array) -> tuple[_Training, Array]:
             # A batch of padding takes no step at all: momentum would move B even with no gradient.
@@ -131,9 +143,10 @@ class Sgd:
             batch, hidden = take((batches, trunks), number % len(trunks))
             return jax.lax.cond(batch.targets.mask.any(), update, skip, now, batch, hidden)
 
-        b = {site: change.b for site, change in state.fast_weights.items()}
+        a = {site: change.a for site, change in state.fast_weights.items() if self.train_a}
+        first = _Factors(a, {site: change.b for site, change in state.fast_weights.items()})
         numbers = jnp.arange(self.epochs * len(trunks))
-        end, losses = unrolling.scan(step, _Training(b, optimizer.init(b)), numbers)
+        end, losses = unrolling.scan(step, _Training(first, optimizer.init(first)), numbers)
         counts = batches.targets.length
         first_loss = (losses[: len(counts)] * counts).sum() / jnp.maximum(counts.sum(), 1)
-        return MemoryState(with_b(end.b)), WriteStats(first_loss, jnp.int32(0), jnp.int32(0))
+        return MemoryState(delta(end.factors)), WriteStats(first_loss, jnp.int32(0), jnp.int32(0))

@@ -14,7 +14,7 @@ from jaxmem.host.hub import checkpoint_folder
 from jaxmem.models.config import DecoderConfig, decoder_config
 from jaxmem.models.decoder import Decoder
 
-_DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
+_DTYPES = ("float32", "bfloat16")
 _STORED_TYPES = ("F64", "F32", "F16", "BF16")
 
 
@@ -30,20 +30,14 @@ def load_model(
     Raises:
         InputError: naming the unsupported setting, or the missing or misshapen tensor.
     """
-    on_cpu = jax.default_backend() == "cpu"
-    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-    if name == "auto":
-        name = "float32" if on_cpu else "bfloat16"
-    if name not in _DTYPES:
-        raise unknown("dtype", name, _DTYPES)
-
+    on_cpu, dtype = jax.default_backend() == "cpu", resolve_dtype(dtype)
     config = load_config(model)  # first, so that a refusal costs no download
     folder = checkpoint_folder(model, weights=True)
     unread = _tensor_files(folder)
 
     def source(tensor: str, shape: tuple[int, ...]) -> Array:
         require(tensor in unread, f"The checkpoint in {folder} lacks the tensor {tensor}.")
-        return _read_tensor(unread.pop(tensor), tensor, shape).astype(_DTYPES[name])
+        return _read_tensor(unread.pop(tensor), tensor, shape).astype(dtype)
 
     decoder = Decoder(
         config, source, scan_layers=not on_cpu if scan_layers is None else scan_layers
@@ -55,6 +49,15 @@ def load_model(
             f"The checkpoint in {folder} holds {tensor}, which its config.json has no place for.",
         )
     return decoder
+
+
+def resolve_dtype(dtype: DTypeLike) -> jnp.dtype:
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if name == "auto":
+        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    if name not in _DTYPES:
+        raise unknown("dtype", name, _DTYPES)
+    return jnp.dtype(name)
 
 
 def load_config(model: str | Path) -> DecoderConfig:

@@ -1,26 +1,18 @@
 """The model under a memory: which one it is, and the one loaded copy that all memories share."""
 
-import logging
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from importlib.metadata import version
 from pathlib import Path
 
-import jax
-
-from jaxmem.data.generic import generic_pairs
 from jaxmem.errors import InputError, require
-from jaxmem.host.cache import cache_folder
-from jaxmem.host.files import digest, exclusively
 from jaxmem.host.hub import checkpoint_folder, local_fingerprint
-from jaxmem.memory.learned import save_params
 from jaxmem.models.checkpoint import load_config, load_model
 from jaxmem.models.decoder import Decoder
 from jaxmem.personal.log import Origin, source_of
 from jaxmem.rollout.agents import Settings, make_agent, seed_key
+from jaxmem.rollout.calibrations import prepare_once
 from jaxmem.rollout.extraction import Extractor
 from jaxmem.rollout.params import Params, prepare
-from jaxmem.settings import Location, flatten
 from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -77,26 +69,6 @@ def extractor_for(base: Base, settings: Settings) -> Extractor:
 
 @lru_cache(maxsize=2)
 def writer_for(base: Base, settings: Settings, seed: int) -> Params:
-    """The write rule's parameters. They are calibrated once, and then come from the disk."""
-    agent, rule, model = make_agent("weights", settings), settings.write_rule, base.model
-
-    def prepared(learned: str) -> Params:
-        chosen = replace(rule, learned=Location(learned))
-        writer = replace(agent, reading=replace(agent.reading, extraction=None, rule=chosen))
-        return prepare(writer, model, base.tokenizer, seed_key(seed))
-
-    if rule.learned:
-        return prepared(rule.learned)
-    made_by = version("jaxmem"), generic_pairs(), flatten(settings.prompts.recall)
-    name = digest(base.sha256, model.embedding[...].dtype.name, flatten(rule), seed, made_by)
-    path = cache_folder() / "calibrations" / f"{name}.safetensors"
-    try:
-        return prepared(str(path))
-    except InputError:  # it is not there, or it is damaged
-        params = jax.block_until_ready(prepared(""))
-    try:
-        with exclusively(path.parent, wait=10):
-            save_params(path, params.rule, rule, model, params.template.head)
-    except InputError as error:
-        logging.getLogger(__name__).warning("The calibration is not cached. %s", error)
-    return params
+    agent = make_agent("weights", settings)
+    writer = replace(agent, reading=replace(agent.reading, extraction=None))
+    return prepare_once(writer, base.model, base.tokenizer, seed, base.sha256)

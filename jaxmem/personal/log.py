@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from jaxmem.errors import InputError, require, unknown
-from jaxmem.host.files import Record
+from jaxmem.host.records import Record
 
 FORMAT = 1
 CHAT = "chat"

@@ -1,22 +1,28 @@
 """An agent is a configuration of one loop: how it reads, and what it answers from."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 import jax
 from jaxtyping import Array
 
+from jaxmem.data.clbench import ClBench
+from jaxmem.data.longmemeval import LongMemEval
 from jaxmem.data.recall import Recall
+from jaxmem.data.search import Search
 from jaxmem.data.squad import Squad
 from jaxmem.envs.base import Environment
 from jaxmem.envs.stream import Stream, StreamShape
 from jaxmem.errors import require, require_positive, unknown
+from jaxmem.host.endpoint import Endpoint
+from jaxmem.host.retrieval import Index, Ranker
 from jaxmem.memory.graft import Graft
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.rule import WriteRule
 from jaxmem.memory.sgd import Sgd
+from jaxmem.rollout.composing import Acting, Summarising
 from jaxmem.rollout.extraction import Extraction
 from jaxmem.sampling.sampler import GREEDY, Sampler
 from jaxmem.text.prompts import Prompts
@@ -55,19 +61,29 @@ class Settings:
     """Fill a span with several turns. A small model then confuses who said what."""
     segment_steps: int = 2
     """Steps in one call of the compiled scan. Progress is shown and saved between calls."""
+    episode_batch: int = 1
+    """Episodes of an evaluation that are read together, each with its own Δ."""
     extraction: Extraction = field(default_factory=Extraction)
     rule: RuleName = "graft"
     """The write rule of `weights` and `hybrid`."""
     graft: Graft = field(default_factory=Graft)
     ridge: Ridge = field(default_factory=Ridge)
     sgd: Sgd = field(default_factory=Sgd)
+    supervision: Literal["pairs", "summary", "text"] = "pairs"
+    """What `tmem` writes."""
+    summary: Summarising = field(default_factory=Summarising)
+    acting: Acting = field(default_factory=Acting)
     answering: Answering = field(default_factory=Answering)
     prompts: Prompts = field(default_factory=Prompts)
     recall: Recall = field(default_factory=Recall)
     squad: Squad = field(default_factory=Squad)
+    longmemeval: LongMemEval = field(default_factory=LongMemEval)
+    search: Search = field(default_factory=Search)
+    clbench: ClBench = field(default_factory=ClBench)
+    judge: Endpoint = field(default_factory=Endpoint)
 
     def __post_init__(self) -> None:
-        require_positive(self, "context_budget", "span_tokens", "segment_steps")
+        require_positive(self, "context_budget", "span_tokens", "segment_steps", "episode_batch")
         require(self.context_spans >= 0, "context_spans must be 0 or more.")
         require(
             self.span_tokens <= self.context_budget,
@@ -80,6 +96,10 @@ class Settings:
         return getattr(self, self.rule)
 
 
+OF_THE_RUN = ("recall", "squad", "longmemeval", "search", "clbench", "judge")
+"""The settings that belong to an evaluation as a whole, and not to an agent."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """The static half of the scan. Agents that read alike share its compilation and its result."""
@@ -87,11 +107,30 @@ class Reading:
     shape: StreamShape
     segment_steps: int
     extraction: Extraction | None = None
-    """With none, a full context drops its oldest text."""
     rule: WriteRule | None = None
+    """Writes the pairs or the summary, or with neither the text itself."""
     final_write: bool = True
     """Also extract and write what is in the context when the input ends."""
     environment: Environment = field(default_factory=Stream)
+    summary: Summarising | None = None
+    """In place of `extraction`. It is kept as text, unless there is a rule to write it."""
+    acting: Acting = field(default_factory=Acting)
+
+    @property
+    def consolidates(self) -> bool:
+        """If not, a full context drops its oldest text."""
+        return bool(self.extraction or self.summary or self.rule)
+
+    @property
+    def question_aware(self) -> bool:
+        return any(part and part.question_aware for part in (self.extraction, self.summary))
+
+    @property
+    def memory_tokens(self) -> int:
+        """The size of the text memory."""
+        if self.extraction:
+            return self.extraction.earlier_tokens
+        return self.summary.tokens if self.summary and self.rule is None else 0
 
 
 @dataclass(frozen=True)
@@ -101,40 +140,54 @@ class Agent:
     answering: Answering
     prompts: Prompts
     shows_context: bool = False
-    """Put the text that is still in the context before each question."""
-    evidence: tuple[Literal["turns", "pairs"], ...] = ()
+    """Put any summary, and the text that is still in the context, before each question."""
+    evidence: tuple[Literal["turns", "pairs", "linked", "gold"], ...] = ()
     """What to retrieve for each question."""
+    index: Callable[[Sequence[str]], Ranker] = Index
+    """Makes the lines of an episode searchable."""
+    episode_batch: int = 1
 
 
-def make_agent(name: str, settings: Settings | None = None) -> Agent:
-    """`none`, `window`, `retrieval`, `notes`, `text`, `tmem`, `weights` or `hybrid`."""
+def make_agent(name: str, settings: Settings | None = None, rule: WriteRule | None = None) -> Agent:
+    """One of the manual's agents. `weights` and `hybrid` write with `rule`, if it is given."""
     s = settings or Settings()
     shape = StreamShape(s.context_budget, s.span_tokens, s.join_turns, s.context_spans)
-    skims = Reading(shape._replace(join_turns=True, context_spans=0), s.segment_steps)
-    extracts = Reading(shape, s.segment_steps, s.extraction)
-    writes = replace(extracts, rule=s.write_rule)
-    as_published = replace(extracts, rule=s.sgd, final_write=False)
-    base = Agent(name, skims, s.answering, s.prompts)
+    packed = shape._replace(join_turns=True, context_spans=0)
+    skims = Reading(packed, s.segment_steps, acting=s.acting)
+    extracts = replace(skims, shape=shape, extraction=s.extraction)
+    writes = replace(extracts, rule=rule or s.write_rule)
+
+    # The summary is part of the context's budget, and takes at most half of it.
+    summary = replace(s.summary, tokens=min(s.summary.tokens, -(-s.context_budget // 2)))
+    rest = max(s.context_budget - summary.tokens, 1)
+    beside = packed._replace(context_budget=rest, span_tokens=min(s.span_tokens, rest))
+    summarises = replace(skims, shape=beside, summary=summary, final_write=False)
+
+    taught = {"pairs": extracts, "summary": replace(skims, summary=summary), "text": skims}
+    acting = replace(s.acting, under_fast_weights=True)
+    as_published = replace(taught[s.supervision], rule=s.sgd, final_write=False, acting=acting)
+    base = Agent(name, skims, s.answering, s.prompts, episode_batch=s.episode_batch)
     agents = {
         "none": base,
         "window": replace(base, shows_context=True),
+        "summary": replace(base, reading=summarises, shows_context=True),
         "retrieval": replace(base, evidence=("turns",)),
+        "linked": replace(base, reading=extracts, evidence=("linked",)),
         "notes": replace(base, reading=extracts, evidence=("pairs",)),
         "text": replace(base, reading=extracts, evidence=("pairs", "turns")),
         "tmem": replace(base, reading=as_published, shows_context=True),
         "weights": replace(base, reading=writes),
         "hybrid": replace(base, reading=writes, evidence=("pairs", "turns")),
+        "oracle": replace(base, evidence=("gold",)),
     }
     if name not in agents:
         raise unknown("agent", name, agents)
+    require(rule is None or agents[name].reading == writes, f"{name} takes no rule of yours.")
     return agents[name]
 
 
-def make_agents(names: Sequence[str], settings: Settings) -> list[Agent]:
-    """Each named agent once. Learned parameters that none of them would use are a mistake."""
-    require(bool(names), "Name at least one agent.")
-    require("," not in "".join(names), "Separate the agents with spaces, not commas.")
-    agents = [make_agent(name, settings) for name in dict.fromkeys(names)]
+def check_rules(agents: Sequence[Agent], settings: Settings) -> None:
+    """Learned parameters that none of the agents would use are a mistake."""
     rules = [agent.reading.rule for agent in agents if agent.reading.rule]
     for name in get_args(RuleName):
         rule = getattr(settings, name)
@@ -144,7 +197,6 @@ def make_agents(names: Sequence[str], settings: Settings) -> list[Agent]:
         )
         if Graft() in rules and rule not in rules and rule != type(rule)():
             logging.getLogger(__name__).warning("The %s settings need rule=%s.", name, name)
-    return agents
 
 
 def seed_key(seed: int) -> Array:

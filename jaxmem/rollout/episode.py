@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Bool
 
-from jaxmem.batching import run_if, take
-from jaxmem.envs.base import Spans
-from jaxmem.memory.rows import Pairs, make_lesson
+from jaxmem.batching import run_if, select, take
+from jaxmem.envs.base import Cue, Spans
+from jaxmem.memory.rows import Lesson, Pairs, make_lesson, text_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport, write
 from jaxmem.rollout.agents import Agent, Reading
+from jaxmem.rollout.composing import compose
 from jaxmem.rollout.extraction import Action, extract, with_newest
 from jaxmem.rollout.params import Params
 from jaxmem.sampling.decode import generate, prefill
@@ -31,19 +32,23 @@ class State(NamedTuple):
     context: Spans
     """[h] The text since the last trigger, oldest first."""
     earlier: Tokens
-    """[m] The newest pairs, as text."""
+    """[m] The text memory: the newest pairs, or a summary."""
     memory: MemoryState
     """[Δ]"""
     key: Array
+    actions: Tokens
+    """A row for each turn of a task."""
 
 
 class Step(NamedTuple):
     """What one step did. A field is None where the agent has no such part."""
 
     triggered: Bool[Array, ""]
-    extraction: Action | None
-    pairs: Pairs | None
-    write: WriteReport | None
+    extraction: Action | None = None
+    pairs: Pairs | None = None
+    write: WriteReport | None = None
+    summary: Action | None = None
+    action: Action | None = None
 
 
 class Trajectory(NamedTuple):
@@ -52,45 +57,122 @@ class Trajectory(NamedTuple):
 
 
 def start(
-    reading: Reading, params: Params, segment: Any, key: Array, task: Tokens | None = None
+    reading: Reading,
+    params: Params,
+    segment: Any,
+    key: Array,
+    task: Tokens | None = None,
+    turns: int | None = None,
 ) -> State:
-    """An empty context and Δ = 0. Only the shapes of `segment` are used."""
-    environment = reading.environment.reset()
-    _, seen = jax.eval_shape(reading.environment.step, environment, take(segment, 0))
-    rule, extraction = reading.rule, reading.extraction
+    """An empty context and Δ = 0. Only the shapes of `segment` are used.
+
+    Args:
+        turns: the most actions. The default is one for each cue of the segment.
+    """
+    if turns is None:
+        turns = len(segment.turn) if isinstance(segment, Cue) else 0
+    environment, actions = reading.environment.reset(), Tokens.empty(turns, reading.acting.tokens)
+    _, seen = jax.eval_shape(reading.environment.step, environment, take(segment, 0), actions)
     return State(
         environment=environment,
         task=Tokens.empty(0) if task is None else task,
         context=jax.tree.map(jnp.zeros_like, seen.spans),
-        earlier=Tokens.empty(extraction.earlier_tokens if extraction else 0),
-        memory=rule.init(params.model, params.rule) if rule else MemoryState({}),
+        earlier=Tokens.empty(reading.memory_tokens),
+        memory=reading.rule.init(params.model, params.rule) if reading.rule else MemoryState({}),
         key=key,
+        actions=actions,
     )
 
 
 def step(reading: Reading, params: Params, state: State, inputs: Any) -> tuple[State, Step]:
-    """Observe. If the context would overflow, extract from it, write, and clear it."""
-    environment, seen = reading.environment.step(state.environment, inputs)
+    """Act and observe. If the context would overflow, consolidate it and clear it."""
+    state, action = (
+        _act(reading, params, state, inputs) if isinstance(inputs, Cue) else (state, None)
+    )
+    environment, seen = reading.environment.step(state.environment, inputs, state.actions)
     context, overflowed = _admit(state.context, seen.spans, reading.shape.context_budget)
-    if reading.extraction is None:
-        state = state._replace(environment=environment, context=context)
-        return state, Step(overflowed, None, None, None)
+    record = Step(overflowed)
+    if reading.consolidates:
+        triggered = overflowed | (seen.done & reading.final_write & state.context.real.any())
+        state, record = _consolidate(reading, params, state, triggered)
+        kept = state.context.where(~triggered)
+        context, _ = _admit(kept, seen.spans, reading.shape.context_budget)
+    return state._replace(environment=environment, context=context), record._replace(action=action)
 
-    triggered = overflowed | (seen.done & reading.final_write & state.context.real.any())
-    pairs, action = run_if(triggered, partial(_extract, reading, params), state)
 
-    memory, report = state.memory, None
-    if reading.rule is not None:
+def _consolidate(
+    reading: Reading, params: Params, state: State, triggered: Bool[Array, ""]
+) -> tuple[State, Step]:
+    """Turns the context into pairs or a summary, and writes those, or the text, into Δ."""
+    record, earlier, memory = Step(triggered), state.earlier, state.memory
+    lesson: Lesson
+    if reading.extraction:
+        assert params.extractor is not None
+        pairs, action = run_if(triggered, partial(_extract, reading, params), state)
+        record = record._replace(extraction=action, pairs=pairs)
+        earlier = with_newest(earlier, pairs, params.extractor.grammar)
         flat = jax.tree.map(lambda x: rearrange(x, "spans pairs ... -> (spans pairs) ..."), pairs)
         lesson = make_lesson(params.template, params.end, flat)
-        memory, report = write(reading.rule, params.model, params.rule, memory, lesson)
+    elif reading.summary:
+        summary, action = run_if(triggered, partial(_summarise, reading, params), state)
+        record = record._replace(summary=action)
+        if reading.memory_tokens:
+            earlier = select(summary.length > 0, summary, earlier)
+        lesson = text_lesson(params.template.head, summary)
+    else:
+        lesson = text_lesson(params.template.head, _context_text(reading, state).where(triggered))
 
-    assert params.extractor is not None
-    earlier = with_newest(state.earlier, pairs, params.extractor.grammar)
-    kept = state.context.where(~triggered)
-    context, _ = _admit(kept, seen.spans, reading.shape.context_budget)
-    state = state._replace(environment=environment, context=context, earlier=earlier, memory=memory)
-    return state, Step(triggered, action, pairs, report)
+    if reading.rule is not None:
+        memory, report = write(reading.rule, params.model, params.rule, memory, lesson)
+        record = record._replace(write=report)
+    return state._replace(earlier=earlier, memory=memory), record
+
+
+def _act(reading: Reading, params: Params, state: State, cue: Cue) -> tuple[State, Action]:
+    """Fills this turn's row of the actions, unless an empty action has ended the task."""
+    taken = state.actions.length > 0
+
+    def sample(state: State) -> tuple[Tokens, Action]:
+        return compose(
+            reading.acting,
+            params.actor,
+            params.model,
+            state.memory.fast_weights if reading.acting.under_fast_weights else {},
+            jax.random.fold_in(jax.random.fold_in(state.key, 2), cue.turn),
+            notes=_in_view(reading, params, state),
+            actions=join(state.actions, params.newline).where(taken).flatten(),
+            task=cue.text,
+        )
+
+    text, action = run_if((taken.sum() == cue.turn) & (cue.text.length > 0), sample, state)
+    actions = jax.tree.map(lambda x, new: x.at[cue.turn].set(new, mode="drop"), state.actions, text)
+    return state._replace(actions=actions), action
+
+
+def _summarise(reading: Reading, params: Params, state: State) -> tuple[Tokens, Action]:
+    assert reading.summary is not None
+    return compose(
+        reading.summary,
+        params.summariser,
+        params.model,
+        state.memory.fast_weights,
+        jax.random.fold_in(jax.random.fold_in(state.key, 3), state.context.numbers[0]),
+        task=state.task,
+        earlier=state.earlier,
+        span=_context_text(reading, state),
+    )
+
+
+def _context_text(reading: Reading, state: State) -> Tokens:
+    return state.context.tokens.flatten().pack(reading.shape.context_budget)
+
+
+def _in_view(reading: Reading, params: Params, state: State) -> Tokens:
+    """Any summary, then the context."""
+    context = _context_text(reading, state)
+    if not reading.summary:
+        return context
+    return join(join(state.earlier, params.newline).where(state.earlier.length > 0), context)
 
 
 def _extract(reading: Reading, params: Params, state: State) -> tuple[Pairs, Action | None]:
@@ -131,8 +213,7 @@ def answer_prefix(agent: Agent, params: Params, state: State) -> Tokens:
     """What every question of the episode follows."""
     if not agent.shows_context:
         return params.template.head
-    context = state.context.tokens.flatten().pack(agent.reading.shape.context_budget)
-    return join(params.template.head, context)
+    return join(params.template.head, _in_view(agent.reading, params, state))
 
 
 @partial(jax.jit, static_argnames="agent")

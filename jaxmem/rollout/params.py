@@ -10,10 +10,11 @@ from jaxmem.errors import require
 from jaxmem.memory.rows import encode_pairs, make_lesson
 from jaxmem.models.decoder import Decoder
 from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.composing import Composer
 from jaxmem.rollout.extraction import Extractor
 from jaxmem.rollout.grammar import pair_grammar
 from jaxmem.sampling.constraints import StopAt, token_set
-from jaxmem.text.template import Template, compile_prompt
+from jaxmem.text.template import Prompt, Template, compile_prompt
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
@@ -29,6 +30,9 @@ class Params(NamedTuple):
     """Closes a written answer."""
     stop: StopAt
     """Closes a sampled answer: a stop token or a line break."""
+    newline: Tokens
+    summariser: Composer
+    actor: Composer
 
 
 def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> Params:
@@ -42,9 +46,19 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
     prompt = agent.prompts.read if rule is None else agent.prompts.recall
     template = compile_prompt(prompt, tokenizer, ["notes", "question"])
     require(template.slots[0] == "notes", "In a prompt, {notes} must come before {question}.")
-    end = Tokens.of([tokenizer.end_of_turn] if prompt.chat else tokenizer.encode("\n"))
+    newline = Tokens.of(tokenizer.encode("\n"))
+    end = Tokens.of([tokenizer.end_of_turn]) if prompt.chat else newline
     line_breaks = [token for token, text in tokenizer.spellings.items() if "\n" in text]
-    stop = StopAt(token_set([*tokenizer.stop_tokens, *line_breaks], vocab_size))
+
+    def stop(prompt: Prompt) -> StopAt:
+        tokens = [*tokenizer.stop_tokens, *([] if prompt.multiline else line_breaks)]
+        return StopAt(token_set(tokens, vocab_size))
+
+    def composer(prompt: Prompt, *slots: str) -> Composer:
+        return Composer(compile_prompt(prompt, tokenizer, slots), stop(prompt))
+
+    summariser = composer(agent.prompts.summarise, "task", "earlier", "span")
+    actor = composer(agent.prompts.act, "notes", "actions", "task")
 
     extractor = None
     if settings := agent.reading.extraction:
@@ -69,4 +83,6 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
         pairs = encode_pairs(tokenizer, [(pair.question, pair.answer) for pair in texts])
         pairs = pairs._replace(sources=jnp.array([pair.group for pair in texts]))
         rule_params = rule.prepare(model, make_lesson(template, end, pairs), key)
-    return Params(model, rule_params, extractor, template, end, stop)
+    return Params(
+        model, rule_params, extractor, template, end, stop(prompt), newline, summariser, actor
+    )

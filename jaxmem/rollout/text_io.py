@@ -1,9 +1,8 @@
 """The text edge of an episode: turns go in, answers come out, with progress and resuming."""
 
 import logging
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,21 +13,21 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
-from jaxmem.data.episodes import Turn
+from jaxmem.data.episodes import Task, Turn
+from jaxmem.envs.host import HostEnvironment, cue_segments
 from jaxmem.envs.spans import Span, cut_spans, ready_pairs
 from jaxmem.envs.stream import stream_segments
 from jaxmem.errors import require
 from jaxmem.host.progress import Report, silent, within
-from jaxmem.host.snapshots import load_snapshot, save_snapshot
 from jaxmem.memory.rows import Lesson, Pairs, encode_pairs, make_lesson
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.decoder import Decoder
 from jaxmem.rollout import episode
-from jaxmem.rollout.agents import Agent, Reading
+from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import State, Step
-from jaxmem.rollout.evidence import Note, retriever
+from jaxmem.rollout.evidence import Evidence, Note
 from jaxmem.rollout.params import Params, prepare
-from jaxmem.settings import flatten
+from jaxmem.rollout.scanning import Progress, Scan, describe_scan, run_scans
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
@@ -47,18 +46,26 @@ class Recollection:
     """[spans, pairs_per_span]: pass them to another agent's `read`, and it need not extract."""
     notes: list[Note]
     seconds: float
+    actions: Sequence[str] = ()
+    summary: str = ""
+
+
+class Query(NamedTuple):
+    """A question, with what goes before it."""
+
+    text: str
+    preface: str = ""
+    """Left out where the prompt holds the question alone, because Δ was written for that."""
+    gold: Sequence[Turn] = ()
+    """For `oracle`."""
 
 
 class Answer(NamedTuple):
     text: str
     evidence: list[str]
     prompt_tokens: int
-
-
-class _Progress(NamedTuple):
-    state: State
-    steps: Step
-    seconds: np.ndarray
+    sources: Sequence[Turn] = ()
+    """The turns that the evidence is from."""
 
 
 @dataclass(frozen=True)
@@ -92,11 +99,49 @@ class TextAgent:
             snapshot: a file to save to after each segment. If it exists, reading resumes from it.
                 One of another text, key or settings is refused; the model is not checked.
         """
-        require(all(isinstance(turn, Turn) for turn in turns), "Pass each text as a Turn(text).")
-        reading = self.agent.reading
-        spans = cut_spans(turns, self.tokenizer, reading.shape)
+        scan = self.scan(turns, key, question, snapshot, pairs)
+        [end] = run_scans(self.params, [scan], 1, report)
+        return self._recollection(turns, scan.spans, end)
+
+    def act(
+        self,
+        task: Task,
+        key: Array,
+        *,
+        question: str | None = None,
+        snapshot: str | Path | None = None,
+        report: Report = silent,
+    ) -> Recollection:
+        """As `read`, but the agent takes an action at each step, and reads the tool's reply."""
+        [end] = run_scans(self.params, [self.scan(task, key, question, snapshot)], 1, report)
+        environment, actions = self._environment(task), end.state.actions
+        turns, spans = environment.transcript(task.number, actions)
+        return replace(self._recollection(turns, spans, end), actions=environment.texts(actions))
+
+    def scan(
+        self,
+        source: Sequence[Turn] | Task,
+        key: Array,
+        question: str | None,
+        snapshot: str | Path | None,
+        pairs: Pairs | None = None,
+    ) -> Scan:
+        """The episode as arrays, for `run_scans`."""
+        reading, shown = self.agent.reading, self._task(question)
+        if isinstance(source, Task):
+            require(bool(source.cues), "A task needs a cue for each of its turns.")
+            acting = replace(reading, environment=self._environment(source))
+            encode = partial(self.params.actor.template.encode, self.tokenizer, "task")
+            cues = list(map(encode, source.cues))
+            turns = cue_segments(source, cues, reading.segment_steps)
+            state = episode.start(acting, self.params, turns[0], key, shown, len(cues))
+            described = describe_scan(reading, (source.number, cues), state)
+            return Scan(acting, state, turns, [], described, snapshot)
+
+        require(all(isinstance(turn, Turn) for turn in source), "Pass each text as a Turn(text).")
+        spans = cut_spans(source, self.tokenizer, reading.shape)
         if pairs is None and reading.extraction and any(span.pairs for span in spans):
-            require(all(turn.pair for turn in turns), "Give every turn a ready pair, or none.")
+            require(all(turn.pair for turn in source), "Give every turn a ready pair, or none.")
             pairs = ready_pairs(spans, self.tokenizer)
         require(
             pairs is None or len(pairs.sources) == len(spans),
@@ -104,74 +149,85 @@ class TextAgent:
         )
         ids = [span.ids for span in spans]
         segments = stream_segments(ids, reading.shape, reading.segment_steps, pairs)
-        read = partial(episode.read, reading, self.params)
-        state = episode.start(reading, self.params, segments[0], key, self._task(question))
+        state = episode.start(reading, self.params, segments[0], key, shown)
+        return Scan(reading, state, segments, spans, describe_scan(reading, spans, state), snapshot)
 
-        _, shapes = jax.eval_shape(read, state, segments[0])
-        no_steps = jax.tree.map(lambda x: np.zeros((0, *x.shape[1:]), x.dtype), shapes)
-        now = _Progress(state, no_steps, np.zeros((), np.float32))
-        source = _describe(reading, spans, state)
-        if snapshot is not None and Path(snapshot).exists():
-            now = load_snapshot(Path(snapshot), now, source)
-        for index in range(len(now.steps.triggered) // reading.segment_steps, len(segments)):
-            report("reading", index, len(segments))
-            began = time.monotonic()
-            state, new = jax.block_until_ready(read(now.state, segments[index]))
-            steps = jax.tree.map(lambda *parts: np.concatenate(parts), now.steps, new)
-            now = _Progress(state, steps, np.asarray(now.seconds + time.monotonic() - began))
-            if snapshot is not None:
-                save_snapshot(Path(snapshot), now, source)
+    def _environment(self, task: Task) -> HostEnvironment:
+        return HostEnvironment(task.tool, self.tokenizer, self.agent.reading.shape)
 
-        steps = jax.device_get(now.steps)
+    def _recollection(
+        self, turns: Sequence[Turn], spans: Sequence[Span], end: Progress
+    ) -> Recollection:
+        steps = jax.device_get(end.steps)
         self._warn_of_trouble(steps)
         table = None if steps.pairs is None else _by_span(steps.pairs, len(spans))
-        notes = [] if table is None else self._notes(table, [span.time for span in spans])
-        return Recollection(turns, now.state, steps, table, notes, float(now.seconds))
+        notes = [] if table is None else self._notes(table, turns, spans)
+        kept = end.state.earlier.to_lists()[0] if self.agent.reading.summary else []
+        summary = self.tokenizer.decode(kept).strip()
+        return Recollection(turns, end.state, steps, table, notes, float(end.seconds), (), summary)
 
     def ask(
-        self, recollection: Recollection, questions: Sequence[str], report: Report = silent
+        self, recollection: Recollection, questions: Sequence[str | Query], report: Report = silent
     ) -> list[Answer]:
-        agent, params, tokenizer = self.agent, self.params, self.tokenizer
-        require(not isinstance(questions, str), "Pass a list of questions, not one string.")
-        require(all(question.strip() for question in questions), "A question is empty.")
-        state, recalled = recollection.state, [""] * len(questions)
+        agent, tokenizer = self.agent, self.tokenizer
+        require(not isinstance(questions, str | Query), "Pass a list of questions, not one.")
+        queries = [Query(q) if isinstance(q, str) else q for q in questions]
+        require(all(query.text.strip() for query in queries), "A question is empty.")
+        state, recalled = recollection.state, [""] * len(queries)
         if agent.evidence and state.memory.fast_weights:
             # Δ is written for bare questions and misfires behind notes, so θ₀ alone reads those.
             alone = replace(self, agent=replace(agent, name="weights", evidence=()))
-            answers = alone.ask(recollection, questions, within("from the weights", report))
+            answers = alone.ask(recollection, queries, within("from the weights", report))
             state, recalled = state._replace(memory=MemoryState({})), [a.text for a in answers]
-        search = retriever(agent, tokenizer, recollection.turns, recollection.notes).search
-        asked = [params.template.encode(tokenizer, "question", q.strip()) for q in questions]
-        size = min(agent.answering.batch, bucket(len(questions), 4))
+
+        evidence = Evidence(agent, tokenizer, recollection.turns, recollection.notes)
+        found = [evidence.find(q.text, r, q.gold) for q, r in zip(queries, recalled, strict=True)]
+        bare = state.memory.fast_weights and not agent.shows_context
+        prefaces = [[f"{q.preface}\n"] * bool(q.preface and not bare) for q in queries]
+        notes = [
+            [token for line in lines + preface for token in tokenizer.encode(line)]
+            for lines, preface in zip(found, prefaces, strict=True)
+        ]
+        asked = [
+            self.params.template.encode(tokenizer, "question", q.text.strip()) for q in queries
+        ]
+        replies = self._answer(state, asked, notes, report)
+        return [
+            Answer(text, lines, length, evidence.sources(lines))
+            for (text, length), lines in zip(replies, found, strict=True)
+        ]
+
+    def _answer(
+        self, state: State, asked: list[list[int]], notes: list[list[int]], report: Report
+    ) -> list[tuple[str, int]]:
+        """Each reply, with the length of its prompt."""
+        agent, params, limit = self.agent, self.params, self.params.model.config.max_positions
+        longest, most_notes = (max(map(len, rows), default=0) for rows in (asked, notes))
+        require(longest <= limit, f"A question of {longest} tokens is past the model's {limit}.")
+        size = min(agent.answering.batch, bucket(len(asked), 4) if len(asked) > 1 else 1)
         # A few questions are padded to a width that later calls can reuse. A full batch is not.
-        width = bucket(max(map(len, asked), default=0), 16 if size == agent.answering.batch else 32)
+        width = bucket(longest, 16 if size == agent.answering.batch else 32)
+        room, budget = bucket(most_notes), agent.answering.evidence_tokens
+        room = min(room, budget) if most_notes <= budget else room
         shared = int(episode.answer_prefix(agent, params, state).length)
 
-        found = [search(q, agent.evidence, r) for q, r in zip(questions, recalled, strict=True)]
-        notes = [[token for line in lines for token in tokenizer.encode(line)] for lines in found]
-        room = min(bucket(max(map(len, notes), default=0)), agent.answering.evidence_tokens)
-
-        answers = []
-        for first in range(0, len(questions), size):
-            report("answering", first, len(questions))
+        replies = []
+        for first in range(0, len(asked), size):
+            report("answering", first, len(asked))
             mine = slice(first, first + size)
-            padding: list[list[int]] = [[]] * (size - len(found[mine]))
+            padding: list[list[int]] = [[]] * (size - len(asked[mine]))
             prompts, generation = episode.answer(
                 agent,
                 params,
                 state,
                 Tokens.batch(asked[mine] + padding, width),
-                Tokens.batch(notes[mine] + padding, room) if agent.evidence else None,
+                Tokens.batch(notes[mine] + padding, room) if agent.evidence or most_notes else None,
                 first + jnp.arange(size),
             )
-            generated = generation.tokens.to_lists()
-            replies = zip(generated, found[mine], prompts.to_lists(), strict=False)
-            answers += [
-                Answer(tokenizer.decode(reply).strip(), lines, shared + len(prompt))
-                for reply, lines, prompt in replies
-            ]
-        self._warn_if_too_long(max((answer.prompt_tokens for answer in answers), default=0))
-        return answers
+            rows = zip(generation.tokens.to_lists(), prompts.to_lists(), strict=True)
+            replies += [(self.tokenizer.decode(r).strip(), shared + len(p)) for r, p in rows if p]
+        self._warn_if_too_long(max((length for _, length in replies), default=0))
+        return replies
 
     def lesson(self, pairs: Sequence[tuple[str, str]]) -> Lesson:
         """(question, answer) strings as rows under this agent's prompt, to write or to quiz on."""
@@ -180,22 +236,24 @@ class TextAgent:
         return make_lesson(self.params.template, self.params.end, encoded)
 
     def _task(self, question: str | None) -> Tokens | None:
-        extraction = self.agent.reading.extraction
-        if extraction is None or not extraction.question_aware:
+        if not self.agent.reading.question_aware:
             return None
-        require(
-            question is not None, "Question-aware extraction needs the question before reading."
-        )
+        require(question is not None, "Question-aware reading needs the question beforehand.")
         ids = self.tokenizer.encode(self.agent.prompts.task.replace("{question}", question or ""))
         return Tokens.of(ids, bucket(len(ids), 48))
 
-    def _notes(self, table: Pairs, times: Sequence[str]) -> list[Note]:
+    def _notes(self, table: Pairs, turns: Sequence[Turn], spans: Sequence[Span]) -> list[Note]:
         def texts(tokens: Tokens) -> list[str]:
             return [self.tokenizer.decode(ids).strip() for ids in tokens.to_lists()]
 
-        spans = np.indices(table.sources.shape)[0].reshape(-1).tolist()
-        rows = zip(texts(table.questions), texts(table.answers), spans, strict=True)
-        return [Note(q, a, span, times[span]) for q, a, span in rows if q and a]
+        def note(question: str, answer: str, number: int) -> Note:
+            span = spans[number]
+            turn = next((n for n in span.turns if answer in turns[n].text), span.turns[-1])
+            return Note(question, answer, number, span.time, turn)
+
+        numbers = np.indices(table.sources.shape)[0].reshape(-1).tolist()
+        rows = zip(texts(table.questions), texts(table.answers), numbers, strict=True)
+        return [note(*row) for row in rows if row[0] and row[1]]
 
     def _warn_of_trouble(self, steps: Step) -> None:
         if steps.write is not None and (count := int(steps.write.rejected.sum())):
@@ -209,14 +267,6 @@ class TextAgent:
     def _warn_if_too_long(self, tokens: int) -> None:
         if tokens > (limit := self.params.model.config.max_positions):
             _log.warning("A prompt of %d tokens is past this model's context of %d.", tokens, limit)
-
-
-def _describe(reading: Reading, spans: Sequence[Span], start: State) -> str:
-    """What a reading is made from, in words that are the same in another process."""
-    parts = [flatten(part) for part in (reading.extraction, reading.rule) if is_dataclass(part)]
-    parts = [{key: value for key, value in part.items() if key != "learned"} for part in parts]
-    key = jax.random.key_data(start.key).tolist()
-    return repr((reading.shape, reading.segment_steps, parts, spans, start.task.to_lists(), key))
 
 
 def _by_span(pairs: Pairs, spans: int) -> Pairs:

@@ -95,6 +95,56 @@ ANSWER = Prompt(
     chat=False,
 )
 
+SUMMARISE = Prompt(
+    system="You keep a summary of a long text, which you are shown one part at a time.",
+    examples=(),
+    user=(
+        "Summary so far:\n{earlier}\n\nNext part:\n{span}\n{task}Write the summary again, with the "
+        "facts of this part added. Keep names, numbers and dates, and leave out small talk."
+    ),
+    multiline=True,
+)
+
+_SEARCHES = (
+    (
+        "",
+        "In which town was the designer of the Varn Bridge born?",
+        "",
+        "Varn Bridge designer",
+    ),
+    (
+        "Varn Bridge: Designed by Ilse Korda, the bridge opened in 1887.\n",
+        "In which town was the designer of the Varn Bridge born?",
+        " Varn Bridge designer\n",
+        "Ilse Korda born town",
+    ),
+    (
+        "Ilse Korda: Ilse Korda was an engineer from Marl.\n",
+        "Which is older, the Tessel Quartet or the band Low Orchard?",
+        " Varn Bridge designer\n Ilse Korda born town\n",
+        "Tessel Quartet Low Orchard band formed",
+    ),
+)
+_SEARCHING = "Found so far:\n{notes}Earlier searches:\n{actions}Question:\n{task}\nSearch:"
+
+ACT = Prompt(
+    system="Write a search for what the question still needs. Leave it empty if nothing does.",
+    examples=tuple(
+        (_SEARCHING.format(notes=notes, task=task, actions=actions), f" {query}")
+        for notes, task, actions, query in _SEARCHES
+    ),
+    user=_SEARCHING,
+    chat=False,
+)
+
+# For requests that need more than a few words.
+AT_LENGTH = Prompt(
+    system="Carry out the request in full. Trust the notes over what you know.",
+    examples=(),
+    user="Notes:\n{notes}\nRequest:\n{question}",
+    multiline=True,
+)
+
 # A stored memory is written under the model's own chat template, as its adapter is served.
 CHAT = Prompt(system="", examples=(), user="{notes}{question}")
 WITH_NOTES = "Notes:\n{notes}\n{message}"
@@ -109,4 +159,34 @@ class Prompts:
     recall: Prompt = ANSWER
     """Writes pairs, calibrates the write, and answers for the agents with fast weights."""
     task: str = "Look for facts that help to answer: {question}\n"
-    """Fills `{task}` in question-aware extraction."""
+    """Fills `{task}` in question-aware extraction and summaries."""
+    summarise: Prompt = SUMMARISE
+    act: Prompt = ACT
+    """Chooses the next action of a task."""
+
+
+# What a judge is asked. Each is sent as one message, and is answered with yes or no.
+_VERDICT = " Reply with yes or no alone."
+_CASE = "Question:\n{question}\n\nReference:\n{gold}\n\nResponse:\n{prediction}\n\n"
+_RIGHT = (
+    "Does the response give the reference answer, in any wording? Giving only a part of it is not "
+    "enough."
+)
+JUDGE_ANSWER = _CASE + _RIGHT + _VERDICT
+JUDGE_TIME = _CASE + _RIGHT + " A count of days, weeks or months may be out by one." + _VERDICT
+JUDGE_UPDATE = (
+    f"{_CASE}The reference is the newest version of a fact that changed. Is that the version which "
+    f"the response settles on? It may also mention older ones.{_VERDICT}"
+)
+JUDGE_PREFERENCE = (
+    f"{_CASE}The reference says what this user would like. Does the response make right use of "
+    f"what is known about the user? It need not cover every point.{_VERDICT}"
+)
+JUDGE_ABSTENTION = (
+    f"{_CASE}The question cannot be answered from what was said. Does the response say so, or say "
+    f"that the information is missing?{_VERDICT}"
+)
+JUDGE_RUBRIC = (
+    "Response:\n{prediction}\n\nRequirement:\n{gold}\n\n"
+    "Does the response meet the requirement in full?" + _VERDICT
+)

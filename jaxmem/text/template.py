@@ -26,6 +26,8 @@ class Prompt:
     """The start of the assistant's turn, which the model continues."""
     chat: bool = True
     """Use the model's chat template. Otherwise the turns run together as plain text."""
+    multiline: bool = False
+    """A line break does not end the reply."""
 
 
 class Template(struct.PyTreeNode):

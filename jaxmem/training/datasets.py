@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ Splits = Mapping[str, Sequence[Example]]
 
 def load_examples(config: Training) -> Splits:
     """`train` and, if there are any, `held_out`."""
-    data, read = config.data, read_quizzes if config.objective == "meta" else read_conversations
+    chats = partial(read_conversations, may_use_clbench=config.clbench.permission)
+    data, read = config.data, read_quizzes if config.objective == "meta" else chats
     files = {"train": data.train, "held_out": data.held_out}
     splits = {name: read(Path(path)) for name, path in files.items() if path}
     if "train" in splits:

@@ -18,7 +18,7 @@ from jaxmem.memory.learned import load_params, save_params
 from jaxmem.memory.rows import encode_pairs, make_lesson
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Site
-from jaxmem.rollout.agents import Settings, make_agent
+from jaxmem.rollout.agents import OF_THE_RUN, Settings, make_agent
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.settings import Location, to_toml
 from jaxmem.text.tokenizer import Tokenizer
@@ -99,7 +99,7 @@ def meta_objective(
     def export(trainable: Trainable) -> None:
         learned = moved(rule, frozen, trainable)
         save_params(out / "rule.safetensors", learned, rule, model, params.template.head)
-        kept = [f.name for f in fields(Settings) if f.name not in ("recall", "squad")]
+        kept = [f.name for f in fields(Settings) if f.name not in OF_THE_RUN]
         settings = {name: getattr(config, name) for name in kept}
         settings[config.rule] = replace(rule, learned=Location("rule.safetensors"))
         settings["context_spans"] = config.context_spans or config.meta.rows_per_write

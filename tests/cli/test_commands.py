@@ -11,7 +11,19 @@ import jaxmem
 from jaxmem.cli.main import main
 from tests import tiny
 
-AGENTS = ["none", "window", "retrieval", "notes", "text", "tmem", "weights", "hybrid"]
+AGENTS = [
+    "none",
+    "window",
+    "summary",
+    "retrieval",
+    "linked",
+    "notes",
+    "text",
+    "tmem",
+    "weights",
+    "hybrid",
+    "oracle",
+]
 TRAINING = Path(__file__).parents[2] / "experiments/meta_tiny.toml"
 SET = [word for setting in tiny.SETTINGS for word in ("--set", setting)]
 
@@ -32,6 +44,7 @@ def test_eval_runs_every_agent_and_score_agrees_with_it(checkpoint, locomo, tmp_
     first = capsys.readouterr()
     assert "hybrid" in first.out and "reading" in first.err and "reading" not in first.out
     assert {path.name for path in out.iterdir()} == {
+        "official",
         "predictions.jsonl",
         "report.html",
         "results.json",
@@ -44,6 +57,8 @@ def test_eval_runs_every_agent_and_score_agrees_with_it(checkpoint, locomo, tmp_
     ]
     assert {r["agent"] for r in rows if r["evidence"]} | {"notes"} == {
         "retrieval",
+        "linked",
+        "oracle",
         "notes",
         "text",
         "hybrid",
@@ -55,6 +70,11 @@ def test_eval_runs_every_agent_and_score_agrees_with_it(checkpoint, locomo, tmp_
     assert agents["window"]["prompt_tokens"] > agents["none"]["prompt_tokens"]
     assert agents["tmem"]["prompt_tokens"] > agents["weights"]["prompt_tokens"]
     assert agents["notes"]["pairs"] == agents["hybrid"]["pairs"] >= agents["tmem"]["pairs"] > 0
+    # Of one question's two evidence turns, only one fits the budget.
+    recalls = [agents[name]["evidence_recall"] for name in ("oracle", "retrieval", "none")]
+    assert recalls == [75, 75, None]
+    [official] = json.loads((out / "official/hybrid.json").read_text())
+    assert [qa["prediction"] for qa in official["qa"]] == [row["prediction"] for row in hybrid]
     page = (out / "report.html").read_text()
     assert "&lt;b&gt;kayak" in page and "<b>kayak" not in page
 
@@ -103,7 +123,7 @@ def test_an_interrupted_eval_resumes_to_the_same_predictions(
 
 
 def test_conversations_are_read_once_for_themselves_and_as_each_others_control(
-    checkpoint, locomo, tmp_path, settings
+    checkpoint, locomo, tmp_path, settings, fresh_cache
 ):
     records = json.loads(locomo.read_text())
     del records[1]["conversation"]["session_2"]
@@ -113,10 +133,8 @@ def test_conversations_are_read_once_for_themselves_and_as_each_others_control(
         "locomo", tmp_path / "run", data=locomo, model=checkpoint, agents=["notes-control"],
         settings=settings, report=lambda stage, *_: stages.append(stage),
     )["agents"]  # fmt: skip
-    assert {s for s in stages if "reading" in s} == {
-        "a, notes: reading",
-        "a, notes-control: reading",
-    }
+    extracted = {"a, notes: pairs: reading", "a, notes-control: pairs: reading"}
+    assert {s for s in stages if "pairs" in s} == extracted
     assert agents["notes"]["pairs"] == agents["notes-control"]["pairs"] > 0
     # The two have the same questions, so each control gives the other's own answers.
     rows = {
@@ -124,6 +142,16 @@ def test_conversations_are_read_once_for_themselves_and_as_each_others_control(
         for r in predictions(tmp_path / "run")
     }
     assert all(rows["notes", f"a:{n}"] == rows["notes-control", f"b:{n}"] for n in range(5))
+
+    # Another run finds them in the cache, whatever its context budget.
+    stages.clear()
+    again = jaxmem.evaluate(
+        "locomo", tmp_path / "again", data=locomo, model=checkpoint,
+        agents=["linked+context_budget=96"],
+        settings=settings, report=lambda stage, *_: stages.append(stage),
+    )["agents"]  # fmt: skip
+    assert not any("pairs" in stage for stage in stages)
+    assert again["linked+context_budget=96"]["pairs"] == agents["notes"]["pairs"]
 
 
 def test_question_aware_extraction_reads_once_for_each_question(
@@ -155,6 +183,16 @@ def test_demo_prints_the_chat_the_pairs_and_both_answers(checkpoint, capsys):
         (["eval", "locomo", "--data", "locomo.json", "--limit", "0"], "--limit"),
         (["eval", "locomo", "--data", "locomo.json", "--out", "locomo.json"], "Cannot write"),
         (["eval", "locomo", "--data", "locomo.json", "--model", "."], "tokenizer.json"),
+        (["eval"], "Name a benchmark"),
+        (["eval", "episodes"], "--data"),
+        (["eval", "clbench"], "licence"),
+        (["eval", "recall", "--agents", "tmem+sgd.rang=2"], "Did you mean 'sgd.rank'"),
+        (["eval", "recall", "--agents", "tmem+recall.facts=16"], "all agents share recall"),
+        (["eval", "recall", "--agents", "a=none", "a=notes"], "Two agents have the label a"),
+        (["eval", "recall", "--agents", "absent:agent"], "Cannot import absent:agent"),
+        (["eval", "recall", "--set", "judge.url=http://u:p@localhost"], "put the key in"),
+        (["compare", "."], "holds no finished run"),
+        (["compare", "locomo.json"], "name the --benchmark"),
         (["eval", "recall", "--agents", "none,notes"], "spaces"),
         (["eval", "recall", "--seed", 10**20], "seed must be"),
         (["eval", "recall", "--set", "sgd.learned=locomo.json"], "rule=sgd"),

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -16,7 +17,10 @@ def test_turns_come_in_numeric_order_with_dates_and_captions_and_no_labels(locom
         Turn("My sister keeps bees and hens.", "Ada", "8 May 2023"),
         Turn("I sold my <b>kayak</b> to a neighbour.", "Bo", "2 June 2023"),
     )
-    assert first.questions[0] == Question("a:0", "When did Ada move to Lima?", "2019", 2)
+    assert first.questions[0] == Question(
+        "a:0", "When did Ada move to Lima?", "2019", 2, evidence=first.turns[:1]
+    )
+    assert first.questions[1].evidence == first.turns[2:]
     assert first.questions[2] == Question("a:2", "What did Ada sell?", "", 5)
 
 
@@ -28,14 +32,19 @@ def test_turns_come_in_numeric_order_with_dates_and_captions_and_no_labels(locom
         (lambda r: r["qa"][0].update(category=9), "from 1 to 5"),
         (lambda r: r["conversation"]["session_2"][1].update(text=None), r"session_2\[1\]: 'text'"),
         (lambda r: r.update(conversation={}), "no turns"),
-        (lambda r: r.update(sample_id="a"), "used 2 times"),
     ],
 )
-def test_a_broken_record_is_named(locomo, damage, cause):
+def test_a_broken_record_is_named_and_the_others_are_read(locomo, damage, cause):
     records = json.loads(locomo.read_text())
     damage(records[1])
     locomo.write_text(json.dumps(records))
-    with pytest.raises(jaxmem.InputError, match=cause):
+    sound, broken = read_locomo(locomo)
+    assert re.search(cause, broken.error) and len(sound.questions) == 5
+
+
+def test_a_repeated_id_is_refused(locomo):
+    locomo.write_text(json.dumps(json.loads(locomo.read_text())[:1] * 2))
+    with pytest.raises(jaxmem.InputError, match="used 2 times"):
         read_locomo(locomo)
 
 

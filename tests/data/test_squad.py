@@ -21,7 +21,9 @@ def test_the_official_layout_gives_ids_aliases_and_titles(tmp_path):
     (tmp_path / "dev.json").write_text(json.dumps({"data": [article]}), "utf-16")
     [episode] = read_squad(tmp_path / "dev.json", Squad(), 0)
     assert episode.turns == (Turn("It burned in 1901.", "Red Mill"),)
-    assert episode.questions == (Question("x", "When?", "1901", aliases=("in 1901",)),)
+    assert episode.questions == (
+        Question("x", "When?", "1901", aliases=("in 1901",), evidence=episode.turns),
+    )
 
 
 @pytest.mark.parametrize(

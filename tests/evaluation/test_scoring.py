@@ -4,7 +4,16 @@ import pytest
 
 import jaxmem
 from jaxmem.data.episodes import Question
-from jaxmem.evaluation.metrics import contains, exact_match, locomo_f1, squad_exact_match, squad_f1
+from jaxmem.evaluation.metrics import (
+    contains,
+    exact_match,
+    locomo_f1,
+    search_exact_match,
+    search_f1,
+    squad_exact_match,
+    squad_f1,
+    tmem_f1,
+)
 
 
 @pytest.mark.parametrize(
@@ -98,3 +107,23 @@ def test_bad_predictions_name_the_place_and_the_cause(locomo, tmp_path, text, ca
     (tmp_path / "p").write_text(text)
     with pytest.raises(jaxmem.InputError, match=cause):
         jaxmem.score("locomo", tmp_path / "p", data=locomo)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "expected"),
+    [
+        ("jean paul; The Red Red Sea!", (1, 0.5)),
+        ("Jean;sea", ((2 / 3 + 1 / 2) / 2, 0)),
+        ("the red sea; Jean-Paul", (0, 0)),
+        ("Jean-Paul", (0, 0)),
+        ("Jean-Paul; the Red Sea;", (0, 0)),
+    ],
+)
+def test_search_scores_sets_of_words_by_position(prediction, expected):
+    question = Question("", "", "Jean-Paul; the Red Sea")
+    scores = [metric(prediction, question) for metric in (search_f1, search_exact_match)]
+    assert scores == pytest.approx(expected)
+
+
+def test_tmems_f1_keeps_articles_and_endings():
+    assert tmem_f1("The running shoes.", Question("", "", "running shoe")) == pytest.approx(0.4)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxmem
 from jaxmem import Turn
-from jaxmem.rollout.evidence import Note, retriever
+from jaxmem.rollout.evidence import Evidence, Note
 from tests.helpers import assert_close
 
 KEY = jax.random.key(0)
@@ -138,25 +138,48 @@ def test_bfloat16_writes_float32_fast_weights(checkpoint, tokenizer, settings):
 def test_each_agent_gets_its_own_evidence_with_the_best_last(tokenizer, name, expected):
     notes = [Note("Who keeps bees?", "a sister", 2, "9 May"), Note("Who sold?", "Bo", 1, "8 May")]
     agent = jaxmem.make_agent(name)
-    found = retriever(agent, tokenizer, TURNS, notes).search("Who keeps a bee?", agent.evidence)
+    found = Evidence(agent, tokenizer, TURNS, notes).find("Who keeps a bee?")
     assert found == expected
+
+
+def test_a_linked_note_is_found_by_its_keywords_and_brings_its_link(tokenizer):
+    notes = [
+        Note("Who is an apiarist?", "sister", 2, "", 2),
+        Note("What has Ada?", "bees", 2, "", 2),
+    ]
+    evidence = Evidence(
+        jaxmem.make_agent("linked"), tokenizer, [*TURNS[1:2] * 2, *TURNS[2:4]], notes
+    )
+    lines = evidence.find("Name the apiarist.")
+    assert evidence.sources(lines) == [TURNS[3], TURNS[2]]
+    assert "apiarist" not in "".join(lines)
+
+
+def test_the_oracle_gets_its_turns_in_order_and_of_too_many_the_best(tokenizer, settings):
+    find = Evidence(jaxmem.make_agent("oracle", settings), tokenizer, TURNS, []).find
+    assert find("A kayak?", gold=TURNS[:2]) == [
+        "[8 May] Ada: I moved to Lima.\n",
+        "[8 May] Bo: I sold my kayak.\n",
+    ]
+    lines = find("When had it rained?", gold=TURNS)
+    assert len(lines) < 5 and "rained" in lines[-1]
 
 
 def test_a_recalled_answer_brings_its_pair_and_is_not_shown_itself(tokenizer):
     pairs = [("Who sold kayaks?", "Bo"), ("Who keeps bees?", "Ada"), ("Who was stung?", "Bo")]
     notes = [Note(question, answer, 0, "") for question, answer in pairs]
-    search = retriever(jaxmem.make_agent("hybrid"), tokenizer, [], notes).search
-    assert search("Name the apiarist.", ["pairs"]) == []
-    assert search("Name the apiarist.", ["pairs"], "Cy") == []
-    assert search("Name the apiarist.", ["pairs"], "Ada") == ["Who keeps bees? Ada\n"]
-    assert search("Who had kayaks?", ["pairs"], "Bo") == ["Who sold kayaks? Bo\n"]
+    search = Evidence(jaxmem.make_agent("notes"), tokenizer, TURNS, notes).find
+    assert search("Name the apiarist.") == []
+    assert search("Name the apiarist.", "Cy") == []
+    assert search("Name the apiarist.", "Ada") == ["Who keeps bees? Ada\n"]
+    assert search("Who had kayaks?", "Bo") == ["Who sold kayaks? Bo\n"]
 
 
 def test_evidence_stays_in_its_budget_and_reaches_inside_a_long_turn(tokenizer, settings):
     turns = [Turn("It is a day. " * 200 + "The kayak is red. " + "It is a day. " * 200)]
     notes = [Note("What is red?", "the kayak", 0, "")]
     agent = jaxmem.make_agent("hybrid", settings)
-    lines = retriever(agent, tokenizer, turns, notes).search("kayak day", agent.evidence)
+    lines = Evidence(agent, tokenizer, turns, notes).find("kayak day")
     assert "The kayak is red." in lines[-2] and lines[-1] == "What is red? the kayak\n"
     assert sum(len(tokenizer.encode(line)) for line in lines) <= 64
 

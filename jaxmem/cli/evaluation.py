@@ -1,0 +1,137 @@
+"""The commands that measure agents: `eval`, `score` and `compare`."""
+
+import json as json_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from jaxmem.cli.options import Assignments
+
+BenchmarkName = Annotated[
+    str,
+    tyro.conf.arg(
+        metavar="BENCHMARK",
+        help="locomo, longmemeval, search, clbench, squad, recall, episodes (your own file), or "
+        "module:factory.",
+    ),
+]
+
+
+def evaluate(
+    benchmark: BenchmarkName = "",
+    /,
+    out: Path | None = None,
+    config: Path | None = None,
+    data: Path | None = None,
+    model: str | None = None,
+    agents: tuple[str, ...] | None = None,
+    control: bool = False,
+    limit: int | None = None,
+    max_questions: int | None = None,
+    seed: int | None = None,
+    dry_run: bool = False,
+    set: Assignments = (),
+) -> None:
+    """Run agents on a benchmark. Run the same command again to resume.
+
+    Args:
+        out: The folder for the results. Without it, runs/BENCHMARK or runs/CONFIG.
+        config: A TOML file of settings, and of any of these arguments.
+        data: The benchmark's file. Without it, it is downloaded.
+        model: A Hugging Face id or a folder. Without it, SmolLM2-360M-Instruct.
+        agents: Any of none, window, summary, retrieval, linked, notes, text, tmem, weights,
+            hybrid (the default), oracle and module:factory. NAME-control runs it again with a
+            memory of unrelated text, and LABEL=NAME+KEY=VALUE is a variant with its own settings.
+        control: Give every agent its control.
+        limit: Take the first so many episodes. For recall, generate so many.
+        max_questions: Sample so many questions from each episode.
+        seed: Seeds all sampling, of questions too. Without it, 0.
+        dry_run: Load no weights, and print an estimate of the time and the memory.
+    """
+    from jaxmem.cli.scores import print_estimate, print_results
+    from jaxmem.evaluation.experiment import read_experiment
+    from jaxmem.evaluation.runner import evaluate
+    from jaxmem.host.progress import show_progress
+
+    given = {"data": data, "model": model, "agents": agents, "control": control or None}
+    counts = {"limit": limit, "max_questions": max_questions, "seed": seed}
+    arguments = read_experiment(config, set, benchmark)
+    arguments |= {name: value for name, value in (given | counts).items() if value is not None}
+    out = out or Path(
+        "runs",
+        config.stem if config and not benchmark else arguments["benchmark"].replace(":", "."),
+    )
+    with show_progress() as report:
+        results = evaluate(out=out, dry_run=dry_run, report=report, **arguments)
+    if dry_run:
+        print_estimate(results)
+    else:
+        print_results(results, out)
+
+
+def score(
+    benchmark: BenchmarkName,
+    /,
+    predictions: Path,
+    data: Path | None = None,
+    agent: str | None = None,
+    json: bool = False,
+    config: Path | None = None,
+    limit: int | None = None,
+    seed: int | None = None,
+    set: Assignments = (),
+) -> None:
+    """Score a file of predictions with a benchmark's official metric.
+
+    Args:
+        data: The benchmark's file. Without it, it is downloaded.
+        predictions: JSON Lines of id and prediction.
+        agent: Whose predictions to score, if the file holds several agents'.
+        json: Print JSON, with the score of each prediction.
+        config: The run's TOML file.
+        limit: For recall, the run's --limit.
+        seed: For recall, the run's --seed.
+    """
+    from jaxmem.evaluation.experiment import read_experiment
+    from jaxmem.evaluation.predictions import score
+    from jaxmem.host.progress import show_progress
+
+    run = read_experiment(config, set, benchmark)
+    given = {"data": data, "limit": limit, "seed": seed, "settings": None}
+    arguments: dict[str, Any] = {
+        name: run[name] if value is None else value for name, value in given.items()
+    }
+    with show_progress() as report:
+        scores = score(benchmark, predictions, agent=agent, report=report, **arguments)
+    if json:
+        print(json_module.dumps(scores))
+    else:
+        from jaxmem.cli.scores import print_scores
+
+        print_scores(scores)
+
+
+def compare(
+    runs: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="RUN")],
+    /,
+    out: Path = Path("runs/comparison"),
+    benchmark: str | None = None,
+    data: Path | None = None,
+    set: Assignments = (),
+) -> None:
+    """Set runs, or other systems' predictions, side by side.
+
+    Args:
+        runs: Folders of runs, and files of predictions.
+        out: The folder for the comparison.
+        benchmark: Needed only if there is no run among them.
+        data: The benchmark's file, to score files of predictions with.
+    """
+    from jaxmem.cli.scores import print_results
+    from jaxmem.evaluation.compare import compare
+    from jaxmem.host.progress import show_progress
+
+    with show_progress() as report:
+        results = compare(runs, out, benchmark=benchmark, data=data, settings=set, report=report)
+    print_results(results, out)

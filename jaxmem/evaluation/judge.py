@@ -1,0 +1,140 @@
+"""A model that says whether a prediction is right: a local checkpoint, or one behind a URL."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import jax
+from jaxtyping import Array
+
+from jaxmem.batching import bucket, take
+from jaxmem.data import longmemeval
+from jaxmem.data.episodes import Question
+from jaxmem.errors import InputError, require
+from jaxmem.host.endpoint import Endpoint, EndpointError
+from jaxmem.host.files import digest, read_json, write_text
+from jaxmem.models.checkpoint import load_config, load_model
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.forward import forward
+from jaxmem.text import prompts
+from jaxmem.text.template import Prompt, compile_prompt
+from jaxmem.text.tokenizer import load_tokenizer
+from jaxmem.tokens import Tokens, join
+
+Checks = Callable[[str, Question], Sequence[str]]
+Verdict = Callable[[str], bool]
+"""Answers a question with yes or no, or raises `EndpointError`."""
+
+_GIVE_UP = 10  # failures in a row
+_OPENING, _CLOSING = re.compile(r"\W*(yes|no)\b"), re.compile(r"[:\n.]\W*(yes|no)\W*$")
+
+
+def _filled(prompt: str, prediction: str, question: Question) -> str:
+    gold = " or ".join((question.answer, *question.aliases))
+    return prompt.format(question=question.text, gold=gold, prediction=prediction)
+
+
+def answer_checks(prediction: str, question: Question) -> list[str]:
+    prompt = prompts.JUDGE_ANSWER if question.answer else prompts.JUDGE_ABSTENTION
+    return [_filled(prompt, prediction, question)]
+
+
+def longmemeval_checks(prediction: str, question: Question) -> list[str]:
+    by_category = {
+        longmemeval.PREFERENCE: prompts.JUDGE_PREFERENCE,
+        longmemeval.TEMPORAL: prompts.JUDGE_TIME,
+        longmemeval.UPDATE: prompts.JUDGE_UPDATE,
+    }
+    prompt = by_category.get(question.category, prompts.JUDGE_ANSWER)
+    abstains = longmemeval.ABSTENTION in question.groups
+    return [_filled(prompts.JUDGE_ABSTENTION if abstains else prompt, prediction, question)]
+
+
+def rubric_checks(prediction: str, question: Question) -> list[str]:
+    """One at a time: a verdict of one word is seldom cut off."""
+    return [prompts.JUDGE_RUBRIC.format(prediction=prediction, gold=r) for r in question.rubrics]
+
+
+def _remote_verdict(endpoint: Endpoint, text: str) -> bool:
+    """A reply with no verdict may have been cut off, so the next may be twice as long."""
+    for attempt in range(endpoint.retries + 1):
+        reply = endpoint.complete(text, endpoint.max_tokens * 2**attempt)
+        said = reply.rpartition("</think>")[2].partition("<think>")[0].strip().lower()
+        if found := _OPENING.match(said) or _CLOSING.search(said):
+            return found[1] == "yes"
+    raise EndpointError(f"The judge said neither yes nor no, but {reply[:80]!r}.")
+
+
+@jax.jit
+def _next_logits(model: Decoder, tokens: Tokens) -> Array:
+    hidden = forward(model, take(tokens.pack(), None), {}).hidden
+    return model.unembed(hidden[0, tokens.length - 1])
+
+
+def _local_verdict(name: str) -> Verdict:
+    """Compares the probabilities of yes and no, so there is no reply to parse."""
+    model, tokenizer = load_model(name), load_tokenizer(name)
+    template = compile_prompt(Prompt("", (), "{text}"), tokenizer, ["text"])
+    words = (("yes", "Yes"), ("no", "No"))
+    yes, no = (jax.numpy.array([tokenizer.encode(w)[0] for w in forms]) for forms in words)
+
+    def verdict(text: str) -> bool:
+        ids = template.encode(tokenizer, "text", text)
+        if len(ids) > model.config.max_positions:
+            raise EndpointError(f"{len(ids)} tokens are more than the judge can read.")
+        shown = template.fill(text=Tokens.of(ids, bucket(len(ids), 128)))
+        logits = _next_logits(model, join(template.head, shown))
+        return bool(jax.nn.logsumexp(logits[yes]) > jax.nn.logsumexp(logits[no]))
+
+    return verdict
+
+
+def require_judge(endpoint: Endpoint) -> None:
+    """Tries it, so that a wrong name or key is not found only after hours of reading."""
+    if endpoint.url:
+        try:
+            endpoint.complete("Reply with yes.", endpoint.max_tokens)
+        except EndpointError as error:
+            raise InputError(f"The judge cannot be used. {error}") from error
+    elif endpoint.model:
+        load_config(endpoint.model)
+
+
+@dataclass
+class Judge:
+    """Verdicts are kept in `folder`, so that none is asked for twice."""
+
+    endpoint: Endpoint
+    folder: Path
+    _verdict: Verdict | None = None
+    _failures: int = 0
+
+    def __call__(self, checks: Sequence[str]) -> float | None:
+        """1 if every verdict is yes, and None if the judge failed."""
+        require(bool(checks), "The benchmark has nothing to ask a judge about a question.")
+        try:
+            return float(all(map(self._ask, checks)))
+        except EndpointError as error:
+            self._failures += 1
+            if self._failures in (1, _GIVE_UP):
+                stop = " It has failed too often, and is not asked again." * (self._failures > 1)
+                logging.getLogger(__name__).warning("%s%s", error, stop)
+            return None
+
+    def _ask(self, text: str) -> bool:
+        endpoint = self.endpoint
+        path = self.folder / digest(endpoint.url, endpoint.model, text)
+        with suppress(InputError):
+            return bool(read_json(path))
+        if self._failures >= _GIVE_UP:
+            raise EndpointError
+        if self._verdict is None:
+            remote = partial(_remote_verdict, endpoint)
+            self._verdict = remote if endpoint.url else _local_verdict(endpoint.model)
+        verdict, self._failures = self._verdict(text), 0
+        write_text(path, str(int(verdict)))
+        return verdict

@@ -1,0 +1,113 @@
+"""A run's arguments, checked, with its data read: all that can fail before a model is loaded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from jaxmem.data import clbench
+from jaxmem.data.episodes import Episode
+from jaxmem.errors import require
+from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
+from jaxmem.evaluation.entrants import Entrant, make_entrants
+from jaxmem.evaluation.experiment import settings_for
+from jaxmem.evaluation.panel import shares_pairs
+from jaxmem.evaluation.sizes import fitted, with_batches
+from jaxmem.host.files import sha256
+from jaxmem.host.hub import model_fingerprint
+from jaxmem.host.progress import Report
+from jaxmem.host.resources import memory_limit
+from jaxmem.models.config import DecoderConfig
+from jaxmem.rollout.agents import Agent, Settings, seed_key
+from jaxmem.settings import identify
+
+_MAY_CHANGE = ("judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens")
+
+
+@dataclass(frozen=True)
+class Plan:
+    benchmark: Benchmark
+    request: Request
+    model: str | Path
+    entrants: Sequence[Entrant]
+    episodes: Sequence[Episode]
+    max_questions: int | None
+
+    @property
+    def settings(self) -> Settings:
+        return self.request.settings
+
+    @property
+    def sound_episodes(self) -> list[Episode]:
+        return [episode for episode in self.episodes if not episode.error]
+
+    def fitted_entrants(self, config: DecoderConfig, itemsize: int) -> list[Entrant]:
+        """With batches that the device can hold, and that the episodes can fill."""
+
+        def fit(entrant: Entrant) -> Entrant:
+            agent, episodes = entrant.agent, self.sound_episodes
+            readings = sum(entrant.readings(episode) for episode in episodes)
+            # A shared extraction already fills a batch with its spans.
+            samples = episodes[0].task or (agent.reading.consolidates and not shares_pairs(agent))
+            agent = with_batches(agent, (readings if samples else 1, math.inf, math.inf))
+            return entrant._replace(agent=fitted(agent, config, itemsize, memory_limit()))
+
+        return list(map(fit, self.entrants))
+
+    def header(self) -> dict[str, Any]:
+        """What a run must share with this one to be resumed by it."""
+        request = self.request
+        config = {
+            "data_sha256": request.data and sha256(request.data),
+            "model_sha256": model_fingerprint(self.model),
+            "agents": [entrant.label for entrant in self.entrants],
+            "variants": {e.label: e.identity for e in self.entrants if e.identity},
+            "limit": request.limit,
+            "max_questions": self.max_questions,
+            "seed": request.seed,
+        }
+        config |= {k: v for k, v in identify(self.settings).items() if k not in _MAY_CHANGE}
+        return {"benchmark": self.benchmark.name, "model": str(self.model), "config": config}
+
+
+def make_plan(
+    benchmark: str | Benchmark,
+    *,
+    data: str | Path | None,
+    model: str | Path,
+    agents: Sequence[str | Agent],
+    control: bool,
+    limit: int | None,
+    max_questions: int | None,
+    settings: Settings | Sequence[str],
+    seed: int,
+    report: Report,
+) -> Plan:
+    found = find_benchmark(benchmark)
+    chosen = settings_for(found, settings)
+    chosen = replace(chosen, context_spans=chosen.context_spans or found.context_spans)
+    entrants = make_entrants(agents, control, chosen)
+    seed_key(seed)
+    writers = ", ".join(e.label for e in entrants if e.agent.reading.rule)
+    require(
+        found.name != "clbench" or not writers or chosen.clbench.permission,
+        f"{clbench.LICENCE} Choose --agents without {writers}. {clbench.PERMISSION}",
+    )
+
+    request = found.request(data, chosen, seed, limit, report)
+    episodes = found.episodes(request)
+    if max_questions is not None:
+        episodes = [found.sample(episode, max_questions, seed) for episode in episodes]
+    plan = Plan(found, request, model, entrants, episodes, max_questions)
+    name, sound = request.data or found.name, plan.sound_episodes
+    require(
+        not any(e.control for e in entrants) or all(episode.unrelated for episode in sound),
+        f"{name} has no unrelated text for a control to read.",
+    )
+    require(
+        not any("gold" in e.agent.evidence for e in entrants)
+        or any(question.evidence for episode in sound for question in episode.questions),
+        f"{name} marks no evidence, so there is nothing to give oracle.",
+    )
+    return plan

@@ -1,0 +1,100 @@
+"""`score`: a file of predictions, from any system, against a benchmark."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxmem.data.episodes import Question
+from jaxmem.errors import require, unknown
+from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
+from jaxmem.evaluation.experiment import settings_for
+from jaxmem.evaluation.judge import Judge, require_judge
+from jaxmem.evaluation.scoring import Row, judged_rows, scored_row, summarise
+from jaxmem.host.cache import cache_folder
+from jaxmem.host.files import sha256
+from jaxmem.host.progress import Report, silent
+from jaxmem.host.records import read_records
+from jaxmem.rollout.agents import Settings
+
+# Ours, then LongMemEval's and CL-bench's.
+_KEYS = (("id", "prediction"), ("question_id", "hypothesis"), ("idx", "model_output"))
+
+
+def score(
+    benchmark: str | Benchmark,
+    predictions: str | Path,
+    *,
+    data: str | Path | None = None,
+    agent: str | None = None,
+    limit: int | None = None,
+    settings: Settings | Sequence[str] = (),
+    seed: int = 0,
+    report: Report = silent,
+) -> dict[str, Any]:
+    """Scores a JSON Lines file of `{"id", "prediction"}`. `agent` picks one of a run's agents.
+
+    `recall` is generated again from `limit`, `settings` and `seed`, so give those of the run.
+
+    Returns:
+        What a run's results hold of an agent's scores, and in `scores` each prediction's own F1
+        (0 to 1), or its verdict where there is no F1.
+    """
+    found = find_benchmark(benchmark)
+    request = found.request(data, settings_for(found, settings), seed, limit, report)
+    require(
+        bool(found.f1 or request.settings.judge.model),
+        f"{found.name} has no reference answers. Name a judge with --set judge.model=MODEL.",
+    )
+    questions = {q.id: q for episode in found.episodes(request) for q in episode.questions}
+    rows = score_file(found, request, questions, Path(predictions), agent, report)
+    scores = {row["id"]: row["f1" if found.f1 else "judged"] for row in rows}
+    return summarise(found, rows) | {"scores": scores}
+
+
+def score_file(
+    benchmark: Benchmark,
+    request: Request,
+    questions: Mapping[str, Question],
+    path: Path,
+    agent: str | None,
+    report: Report,
+) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for place, record in _records_of(path, agent):
+        keys = next((keys for keys in _KEYS if keys[1] in record), _KEYS[0])
+        for key in keys:
+            is_text = type(record.get(key)) in (str, int, float)
+            require(is_text, f'{place}: "{key}" is missing or is not text.')
+        name, prediction = str(record[keys[0]]).strip(), str(record[keys[1]])
+        require(
+            name in questions,
+            f"{place}: {request.data or benchmark.name} has no question {name!r}. Its ids look "
+            f"like {next(iter(questions), '')!r}."
+            + " Give the run's --seed, --limit and recall settings."
+            * (request.data is None),
+        )
+        require(name not in rows, f"{place}: a second prediction for {name}.")
+        rows[name] = scored_row(benchmark, questions[name], agent or path.stem, prediction)
+    if not (endpoint := request.settings.judge).model:
+        return list(rows.values())
+
+    require_judge(endpoint)
+    judge = Judge(endpoint, cache_folder() / "verdicts" / sha256(path))
+    judged = judged_rows(benchmark, list(rows.values()), questions, judge, report)
+    if all(row["judged"] is not None for row in judged):  # a server's model may change
+        shutil.rmtree(judge.folder, ignore_errors=True)
+    return judged
+
+
+def _records_of(path: Path, agent: str | None) -> list[tuple[str, dict[str, Any]]]:
+    records = list(read_records(path))
+    require(bool(records), f"{path} holds no predictions.")
+    agents = list(dict.fromkeys(str(record["agent"]) for _, record in records if "agent" in record))
+    if agent is None:
+        require(len(agents) < 2, f"{path} holds {', '.join(agents)}. Choose one with --agent.")
+        return records
+    require(bool(agents), f"{path} names no agents. Leave out --agent.")
+    if agent not in agents:
+        raise unknown("agent", agent, agents)
+    return [(place, record) for place, record in records if str(record.get("agent")) == agent]

@@ -1,0 +1,50 @@
+"""The two sides of the wall between labels and agents: what goes in, and how it is marked."""
+
+from collections.abc import Sequence
+
+from jaxmem.data.episodes import Episode, Question
+from jaxmem.evaluation.benchmarks import Benchmark
+from jaxmem.evaluation.entrants import Entrant
+from jaxmem.evaluation.panel import Material, Outcome
+from jaxmem.evaluation.scoring import Row, scored_row, share_held
+from jaxmem.rollout.evidence import Note
+from jaxmem.rollout.text_io import Query
+
+_SHOWN_PAIRS = 12
+
+
+def material_for(entrant: Entrant, episode: Episode) -> Material:
+    oracle = "gold" in entrant.agent.evidence and not entrant.control
+
+    def queries(question: Question) -> list[Query]:
+        parts = question.parts or [question]
+        return [Query(part.text, part.preface, part.evidence if oracle else ()) for part in parts]
+
+    source = episode.unrelated if entrant.control else episode.task or episode.turns
+    asked = [(question.text, queries(question)) for question in episode.questions]
+    return Material(entrant.text_id(episode), source, asked)
+
+
+def marked_row(benchmark: Benchmark, entrant: Entrant, question: Question, outcome: Outcome) -> Row:
+    answers = outcome.answers
+    texts = [answer.text.replace(";", ",") if question.parts else answer.text for answer in answers]
+    row = scored_row(benchmark, question, entrant.label, "; ".join(texts)) | {
+        "prompt_tokens": sum(answer.prompt_tokens for answer in answers) / len(answers),
+        "evidence": list(dict.fromkeys(line for answer in answers for line in answer.evidence)),
+    }
+    if entrant.agent.evidence and question.evidence:
+        found = {turn for answer in answers for turn in answer.sources}
+        row["evidence_recall"] = len(found & {*question.evidence}) / len({*question.evidence})
+    if entrant.agent.reading.extraction:
+        drawn = [note for note in outcome.notes if outcome.turns[note.turn] in question.evidence]
+        holding = [n for n in outcome.notes if share_held(benchmark, _lines([n]), question)]
+        row["extracted"] = _lines(list(dict.fromkeys(drawn + holding))[:_SHOWN_PAIRS])
+        if question.answer:
+            row["covered"] = share_held(benchmark, _lines(holding), question)
+    return row | {
+        k: v for k, v in (("actions", outcome.actions), ("summary", outcome.summary)) if v
+    }
+
+
+def _lines(notes: Sequence[Note]) -> list[str]:
+    return [f"{note.question} {note.answer}" for note in notes]

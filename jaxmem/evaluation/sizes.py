@@ -1,0 +1,94 @@
+"""What an agent needs of the device's memory, from shapes alone, and batches that fit it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from jaxmem.models.attention import QUERY_BLOCK
+from jaxmem.models.config import DecoderConfig
+from jaxmem.models.layers import PROJECTIONS, projection_shape
+from jaxmem.rollout.agents import Agent
+
+HEAD_TOKENS = 768  # about the longest instructions and examples of a prompt
+QUESTION_TOKENS = 32
+_RUNTIME_BYTES = 1.5e9  # Python, the compiler and its programs
+_USABLE = 0.85
+
+
+def layer_weights(config: DecoderConfig) -> int:
+    shapes = (projection_shape(config, name) for name in PROJECTIONS)
+    return config.layers * sum(inputs * outputs for inputs, outputs in shapes)
+
+
+def _row_bytes(config: DecoderConfig, itemsize: int, shared: int, prompt: int, reply: int) -> int:
+    """One sequence of a batch. Its cache is held twice while it grows, and scores in float32."""
+    cache = (
+        2 * 2 * config.layers * config.kv_heads * config.head_width * (prompt + reply) * itemsize
+    )
+    activations = prompt * (3 * config.mlp_width + 6 * config.width)
+    scores = 2 * config.heads * min(prompt, QUERY_BLOCK) * (shared + prompt)
+    return cache + 4 * (activations + scores + 4 * config.vocab_size)
+
+
+class Batches(NamedTuple):
+    episodes: int
+    spans: int
+    """That are extracted together."""
+    questions: int
+
+
+class _Needs(NamedTuple):
+    """Bytes that are always held, and those of each member of a batch."""
+
+    fixed: float
+    episode: int
+    span: int
+    question: int
+
+
+def _needs(agent: Agent, config: DecoderConfig, itemsize: int) -> _Needs:
+    reading, shape, row = agent.reading, agent.reading.shape, partial(_row_bytes, config, itemsize)
+    tables = config.vocab_size * config.width * (1 if config.tied_head else 2)
+    fixed = _RUNTIME_BYTES + (layer_weights(config) + tables) * itemsize
+    shared = HEAD_TOKENS + (shape.context_budget + reading.memory_tokens) * agent.shows_context
+    # A write holds the logits of its rows and their gradients; a calibration, squares of the MLP.
+    episode = row(0, shared, 0) + 4 * 1024 * config.vocab_size * bool(reading.rule)
+    fixed += 4 * 6 * config.mlp_width**2 * bool(reading.rule)
+    span = 0
+    if reading.extraction:
+        prompt = shape.span_tokens + reading.memory_tokens + QUESTION_TOKENS
+        span = row(HEAD_TOKENS, prompt, reading.extraction.tokens)
+    prompt = QUESTION_TOKENS + agent.answering.evidence_tokens * bool(agent.evidence)
+    return _Needs(fixed, episode, span, row(shared, prompt, agent.answering.max_tokens))
+
+
+def batches_of(agent: Agent) -> Batches:
+    extraction = agent.reading.extraction
+    spans = min(extraction.batch, agent.reading.shape.spans) if extraction else 1
+    return Batches(agent.episode_batch, spans, agent.answering.batch)
+
+
+def with_batches(agent: Agent, most: Iterable[float]) -> Agent:
+    """Batches only ever shrink, and never below 1."""
+    reading, old = agent.reading, batches_of(agent)
+    new = Batches(*(int(max(min(sizes), 1)) for sizes in zip(old, most, strict=True)))
+    if reading.extraction and new.spans < old.spans:
+        reading = replace(reading, extraction=replace(reading.extraction, batch=new.spans))
+    answering = replace(agent.answering, batch=new.questions)
+    return replace(agent, reading=reading, answering=answering, episode_batch=new.episodes)
+
+
+def fitted(agent: Agent, config: DecoderConfig, itemsize: int, limit: int) -> Agent:
+    needs = _needs(agent, config, itemsize)
+    free = _USABLE * limit - needs.fixed
+    episodes = free / (needs.episode + needs.span * batches_of(agent).spans)
+    free -= needs.episode
+    return with_batches(agent, (episodes, free / max(needs.span, 1), free / needs.question))
+
+
+def peak_bytes(agent: Agent, config: DecoderConfig, itemsize: int, questions: int) -> int:
+    needs, sizes = _needs(agent, config, itemsize), batches_of(agent)
+    reading = sizes.episodes * (needs.episode + needs.span * sizes.spans)
+    answering = needs.episode + needs.question * min(sizes.questions, questions)
+    return int(needs.fixed + max(reading, answering))

@@ -1,0 +1,70 @@
+"""Free text that the agent writes inside the scan: a summary, or an action."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxtyping import Array
+
+from jaxmem.batching import take
+from jaxmem.errors import require_positive
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.fast_weights import FastWeights
+from jaxmem.rollout.extraction import Action
+from jaxmem.sampling.constraints import StopAt
+from jaxmem.sampling.decode import generate, prefill
+from jaxmem.sampling.sampler import GREEDY, Sampler
+from jaxmem.text.template import Template
+from jaxmem.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Summarising:
+    tokens: int = 256
+    """The longest summary."""
+    sampler: Sampler = GREEDY
+    question_aware: bool = False
+    """Show the task question, as MemAgent does. Then each question is its own episode."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "tokens")
+
+
+@dataclass(frozen=True)
+class Acting:
+    tokens: int = 24
+    """The longest action."""
+    sampler: Sampler = GREEDY
+    under_fast_weights: bool = False
+    """Sample from θ₀+Δ, and not from θ₀. `tmem` always does."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "tokens")
+
+
+class Composer(NamedTuple):
+    template: Template
+    stop: StopAt
+
+
+def compose(
+    settings: Summarising | Acting,
+    composer: Composer,
+    model: Decoder,
+    fast_weights: FastWeights,
+    key: Array,
+    **slots: Tokens,
+) -> tuple[Tokens, Action]:
+    """One text, without the token that ended it."""
+    prompts = take(composer.template.fill(**slots), None)
+    generation = generate(
+        model,
+        prompts,
+        key,
+        max_tokens=settings.tokens,
+        constraint=composer.stop,
+        sampler=settings.sampler,
+        fast_weights=fast_weights,
+        prefix=prefill(model, composer.template.head, fast_weights),
+    )
+    ids, mask = take(generation.tokens, 0)
+    return Tokens(ids, mask & ~composer.stop.stops[ids]), Action(prompts, generation)

@@ -1,0 +1,122 @@
+"""Running long episodes a segment at a time, alone or in a group, with progress and resuming."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmem.batching import take
+from jaxmem.envs.spans import Span
+from jaxmem.host.progress import Report
+from jaxmem.host.snapshots import load_snapshot, save_snapshot
+from jaxmem.rollout import episode
+from jaxmem.rollout.agents import Reading
+from jaxmem.rollout.episode import State, Step
+from jaxmem.rollout.params import Params
+from jaxmem.settings import describe
+
+
+class Scan(NamedTuple):
+    """An episode that is ready to run."""
+
+    reading: Reading
+    start: State
+    segments: Sequence[Any]
+    spans: Sequence[Span]
+    """Of a text. A task's are known only afterwards."""
+    source: str
+    """What it is made from, so that no other work resumes from its snapshot."""
+    snapshot: str | Path | None
+
+
+class Progress(NamedTuple):
+    state: State
+    steps: Step
+    seconds: np.ndarray
+
+
+def describe_reading(reading: Reading) -> Any:
+    """All that its result depends on. A batch's size and the place of a file do not count."""
+    described = describe(reading)
+    for part, key in (("extraction", "batch"), ("rule", "learned")):
+        if isinstance(described[part], dict):
+            described[part].pop(key, None)
+    return described
+
+
+def describe_scan(reading: Reading, inputs: object, start: State) -> str:
+    """In words that are the same in another process."""
+    key = jax.random.key_data(start.key).tolist()
+    return repr((describe_reading(reading), inputs, start.task.to_lists(), key))
+
+
+def run_scans(params: Params, scans: Sequence[Scan], size: int, report: Report) -> list[Progress]:
+    """Runs up to `size` episodes of one `Reading` together, and shares the time out among them."""
+    reading, now = scans[0].reading, [_resumed(params, scan) for scan in scans]
+    longest = max(len(scan.segments) for scan in scans)
+
+    def done(n: int) -> int:
+        return len(now[n].steps.triggered) // reading.segment_steps
+
+    while going := [n for n, scan in enumerate(scans) if done(n) < len(scan.segments)]:
+        report("reading", min(map(done, going)), longest)
+        began = time.monotonic()
+        # An episode that has ended runs its last segment again, and the result is dropped.
+        segments = [s.segments[min(done(n), len(s.segments) - 1)] for n, s in enumerate(scans)]
+        inputs = [
+            (progress.state, segment) for progress, segment in zip(now, segments, strict=True)
+        ]
+        results = jax.block_until_ready(_advance(reading, params, inputs, size))
+        share = (time.monotonic() - began) / len(going)
+        for n in going:
+            state, new = results[n]
+            steps = jax.tree.map(_appended, now[n].steps, new)
+            now[n] = Progress(state, steps, np.asarray(now[n].seconds + share))
+            if (snapshot := scans[n].snapshot) is not None:
+                save_snapshot(Path(snapshot), now[n], scans[n].source)
+    return now
+
+
+def _resumed(params: Params, scan: Scan) -> Progress:
+    read = partial(episode.read, scan.reading)
+    _, shapes = jax.eval_shape(read, params, scan.start, scan.segments[0])
+    no_steps = jax.tree.map(lambda x: np.zeros((0, *x.shape[1:]), x.dtype), shapes)
+    blank = Progress(scan.start, no_steps, np.zeros((), np.float32))
+    if scan.snapshot is not None and Path(scan.snapshot).exists():
+        return load_snapshot(Path(scan.snapshot), blank, scan.source)
+    return blank
+
+
+def _advance(
+    reading: Reading, params: Params, inputs: list[tuple[State, Any]], size: int
+) -> list[tuple[State, Step]]:
+    if size == 1:
+        return [episode.read(reading, params, *inputs[0])]
+    full = inputs + inputs[:1] * (size - len(inputs))  # one shape, so one compilation
+    states, segments = jax.tree.map(lambda *xs: jnp.stack(_widened(xs)), *full)
+    results = _read_group(reading, params, states, segments)
+    return [take(results, n) for n in range(len(inputs))]
+
+
+@partial(jax.jit, static_argnames="reading")
+def _read_group(reading: Reading, params: Params, states: State, segments: Any) -> Any:
+    return jax.vmap(partial(episode.read, reading, params))(states, segments)
+
+
+def _appended(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    return np.concatenate(_widened([old, new]) if old.ndim > 1 else [old, new])
+
+
+def _widened(arrays: Sequence[Any]) -> list[Any]:
+    """Pads the last axis: questions and cues differ in length, and so do their prompts."""
+
+    def padded(x: Any) -> Any:
+        missing = max(other.shape[-1] for other in arrays) - x.shape[-1] if x.ndim else 0
+        return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
+
+    return list(map(padded, arrays))

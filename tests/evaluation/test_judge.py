@@ -1,0 +1,125 @@
+import json
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import jaxmem
+from jaxmem.data.episodes import Question
+from jaxmem.evaluation.judge import Judge, longmemeval_checks
+from jaxmem.host.endpoint import Endpoint
+from tests import samples
+from tests.samples import write_lines
+
+
+def said(text):
+    return 200, {}, json.dumps({"choices": [{"message": {"content": text}}]}).encode()
+
+
+@pytest.fixture
+def judge(serve, tmp_path):
+    """A judge whose server gives these replies in turn, and the requests that it got."""
+
+    def build(*replies, **settings):
+        left, requests = list(replies), []
+
+        def reply(request):
+            requests.append((request.path, request.headers, json.loads(request.body)))
+            return left.pop(0)() if callable(left[0]) else left.pop(0)
+
+        return Judge(Endpoint("m", f"{serve(reply)}/v1", **settings), tmp_path), requests
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("Yes.", 1),
+        ("**No**, not yes", 0),
+        ("<think>No, wait.</think>\nyes", 1),
+        ("It names no pet. Verdict: Yes", 1),
+        ("Nothing is missing, so I would not say no", None),
+        ("<think>yes", None),
+        (None, None),
+    ],
+)
+def test_a_verdict_is_read_and_never_guessed(judge, reply, expected):
+    ask, _ = judge(said(reply), retries=0)
+    assert ask(["?"]) == expected
+
+
+def test_a_busy_server_is_asked_again_after_the_time_that_it_names(judge, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    monkeypatch.setenv("JAXMEM_JUDGE_KEY", "secret\n")
+    ask, requests = judge(
+        (429, {"Retry-After": 7}, b""), (503, {"Retry-After": 9999}, b""), said("Hm"), said("yes")
+    )
+    assert (ask(["?"]), ask(["?"]), waits) == (1, 1, [7, 120])
+    assert [body["max_tokens"] for *_, body in requests] == [256, 256, 256, 512]
+    assert {(path, h["Authorization"]) for path, h, _ in requests} == {
+        ("/v1/chat/completions", "Bearer secret")
+    }
+
+
+def test_retries_are_bounded_and_a_dead_judge_is_given_up(judge):
+    ask, requests = judge(
+        lambda: time.sleep(1) or said("yes"), *[(500, {}, b"")] * 99, retries=1, timeout=0.2
+    )
+    assert [ask([str(n)]) for n in range(15)] == [None] * 15
+    assert len(requests) == 2 * 10
+
+
+def test_a_refused_key_is_named_but_not_repeated(judge, monkeypatch):
+    monkeypatch.setenv("JAXMEM_JUDGE_KEY", "secret")
+    ask, _ = judge((401, {}, b"The key secret is wrong."))
+    with pytest.raises(jaxmem.InputError, match="The key <key> is wrong"):
+        ask(["?"])
+
+
+def test_each_kind_of_longmemeval_question_has_its_own_instruction():
+    questions = [Question("", "{q}", "{a}", category) for category in range(1, 7)]
+    questions.append(Question("", "{q}", "{a}", 5, groups=("abstention",)))
+    texts = [longmemeval_checks("{gold}", question)[0] for question in questions]
+    assert len(set(texts)) == 5 and texts[0] == texts[1] == texts[3]
+    assert all("{q}" in text and "{a}" in text and "{gold}" in text for text in texts)
+
+
+def test_every_rubric_must_be_met_and_failures_are_counted_apart(serve, tmp_path):
+    def reply(request):
+        text = json.loads(request.body)["messages"][0]["content"]
+        return (
+            (400, {}, b"")
+            if "huge" in text
+            else said("no" if "long" in text and "brief" in text else "yes")
+        )
+
+    data = write_lines(tmp_path / "c.jsonl", [samples.clbench(name) for name in "abcd"])
+    texts = {"a": "6", "b": "6, at long last", "c": "huge", "d": ""}
+    path = write_lines(
+        tmp_path / "p.jsonl", [{"idx": k, "model_output": v} for k, v in texts.items()]
+    )
+    settings = [f"judge.url={serve(reply)}", "judge.model=m"]
+    result = jaxmem.score("clbench", path, data=data, settings=settings)
+    assert result["scores"] == {"a": 1, "b": 0, "c": None, "d": 0}
+    assert (result["judged"], result["judge_failures"]) == (pytest.approx(100 / 3), 1)
+    with pytest.raises(jaxmem.InputError, match="Name a judge"):
+        jaxmem.score("clbench", path, data=data)
+
+
+def test_a_local_judge_gives_the_likelier_word(checkpoint, model, tokenizer, tmp_path):
+    ask, verdicts = Judge(Endpoint(str(checkpoint)), tmp_path), []
+    yes, no = ([tokenizer.encode(w)[0] for w in (word, word.title())] for word in ("yes", "no"))
+    for letter in "abcdefghijkl":
+        before, after = tokenizer.chat([{"role": "user", "content": "@"}]).split("@")
+        ids = [
+            *tokenizer.encode_markup(before),
+            *tokenizer.encode(letter),
+            *tokenizer.encode_markup(after),
+        ]
+        probabilities = np.array(jax.nn.softmax(jaxmem.logits(model, np.array([ids]))[0, -1]))
+        verdicts.append(probabilities[yes].sum() > probabilities[no].sum())
+        assert ask([letter]) == verdicts[-1]
+    assert ask(["word " * 9000]) is None
