@@ -61,7 +61,7 @@ def own(name="e", place="Lima"):
         "id": name,
         "turns": [{"speaker": "Ada", "text": f"I live in {place}.", "time": "8 May"}, "Bees hum."],
         "questions": [
-            {"question": "Where does Ada live?", "answer": [place, "LABEL"], "evidence": [0]},
+            {"question": "Where does Ada live?", "answer": [place, "LABEL"], "evidence": ["0"]},
             {"question": "What hums?", "answer": "LABEL bees", "category": "LABEL nature"},
         ],
     }

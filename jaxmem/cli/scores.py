@@ -38,7 +38,7 @@ def print_results(results: dict[str, Any], out: Path) -> None:
         return [a["n"], a[metric], _interval(a, metric), *(a[key] for key in others), *costs]
 
     print_table(
-        ", ".join(filter(None, [results["benchmark"], results["model"]])),
+        ", ".join(filter(None, [results["benchmark"], results["data"], results["model"]])),
         [
             "Agent",
             "n",
@@ -53,8 +53,8 @@ def print_results(results: dict[str, Any], out: Path) -> None:
     scored = {label: a for label, a in agents.items() if a[metric] is not None}
     if scored and (parts := _parts(next(iter(scored.values())))):
         print_table(
-            f"{METRIC_NAMES[metric]} by category:",
-            ["Agent", *(f"{name}\nn = {part['n']}" for name, part in parts.items())],
+            f"{METRIC_NAMES[metric]} by category: {', '.join(parts)}",
+            ["Agent", *(f"{name.split()[0]}\nn = {part['n']}" for name, part in parts.items())],
             [
                 [label, *(part[metric] for part in _parts(a).values())]
                 for label, a in scored.items()
@@ -64,7 +64,11 @@ def print_results(results: dict[str, Any], out: Path) -> None:
     controlled = [(label, f"{label}-control") for label in scored if f"{label}-control" in scored]
     for label, other in dict.fromkeys([*controlled, *pairwise(ranked[:2])]):
         if (gain := agents[label]["over"][other])[metric] is not None:
-            print(f"{label} over {other}: {gain[metric]:+.1f} ({_interval(gain, metric)}).")
+            interval = _interval(gain, metric) or "too few questions for an interval"
+            print(f"{label} over {other}: {gain[metric]:+.1f} ({interval}).")
+    if results["benchmark"] == "locomo":
+        published = (f"{n} {a['tmem_f1']:.1f}" for n, a in scored.items())
+        print(f"F1 as the TMEM paper scores it: {', '.join(published)}.")
     if sums := [f"{n} {a['f1_sum']:.2f}" for n, a in agents.items() if "f1_sum" in a]:
         print(f"F1 summed over a task's answers: {', '.join(sums)}.")
     for key, name in _STAGES.items():
@@ -80,7 +84,7 @@ def _print_trouble(results: dict[str, Any], metric: str) -> None:
     if results["caveat"]:
         print(results["caveat"])
     if results["official"] != metric:
-        print("The official score needs a judge: `jaxmem score` with --set judge.model=MODEL.")
+        print("The official score needs a judge: `jaxmem compare` with --set judge.model=MODEL.")
     for failure in results["failures"][:_SHOWN_FAILURES]:
         outcome = f"scores 0 for {failure['agent']}" if failure["agent"] else "was left out"
         print(f"{failure['episode']} {outcome}: {failure['error']}")
@@ -99,6 +103,10 @@ def print_scores(scores: dict[str, Any]) -> None:
     keys = [key for key in _SCORES if any(part[key] is not None for part in parts.values())]
     rows = [[name, part["n"], *(part[key] for key in keys)] for name, part in parts.items()]
     print_table("", ["Category", "n", *(_SCORES[key] for key in keys)], rows)
+    if scores["unanswered"]:
+        print(f"{scores['unanswered']} questions have no prediction, and are left out.")
+    if scores["caveat"]:
+        print(scores["caveat"])
     _print_judge_failures(scores["judge_failures"])
 
 

@@ -41,7 +41,8 @@ def read_clbench(path: Path) -> list[Episode]:
         seen[name := metadata.text("task_id")] += 1
         name += f"#{seen[name]}" * (seen[name] > 1)
         turns = [
-            Turn(m.get("content", str), m.text("role").title()) for m in record.children("messages")
+            Turn(m.get("content", str), m.text("role").strip().title())
+            for m in record.children("messages")
         ]
         asked = [
             turn.text.strip() for turn in turns if turn.speaker == "User" and turn.text.strip()

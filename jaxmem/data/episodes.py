@@ -53,7 +53,7 @@ class Task:
     tool: Tool
     number: int
     cues: tuple[str, ...]
-    """What the agent is told before each action. An empty action ends the task early."""
+    """What the agent is told before each action. An empty action skips to the next that differs."""
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ def read_episodes(
     return episodes
 
 
-def require_unique(path: Path, ids: Iterable[str]) -> None:
+def require_unique(place: Path | str, ids: Iterable[str]) -> None:
     for name, count in Counter(ids).most_common(1):
-        require(count == 1, f"{path}: the id {name!r} is used {count} times.")
+        require(count == 1, f"{place}: the id {name!r} is used {count} times.")
 
 
 def with_controls(

@@ -1,9 +1,11 @@
 """LongMemEval (Wu et al., 2025): each question has a long history of chats of its own."""
 
 import re
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Literal
 
@@ -48,7 +50,12 @@ class LongMemEval:
 
 def read_longmemeval(path: Path) -> list[Episode]:
     """Session ids and `has_answer` give the answer away: they only mark a question's evidence."""
-    return with_controls(read_episodes(path, _FILES["s"], _episode), shares_evidence)
+    by_type = defaultdict(list)
+    for episode in read_episodes(path, _FILES["s"], _episode):
+        by_type[tuple(question.category for question in episode.questions)].append(episode)
+    # The file is sorted by type. With the types in turn, the first few episodes are a fair sample.
+    in_turn = filter(None, chain.from_iterable(zip_longest(*by_type.values())))
+    return with_controls(list(in_turn), shares_evidence)
 
 
 def _episode(_: int, record: Record) -> Episode:
@@ -62,7 +69,9 @@ def _episode(_: int, record: Record) -> Episode:
     for index in sorted(range(len(sessions)), key=moments.__getitem__):
         key, day = f"haystack_sessions[{index}]", _day(moments[index])
         for message in record._replace(fields={key: sessions[index]}).children(key):
-            turns.append(Turn(message.optional("content"), message.text("role").title(), day))
+            turns.append(
+                Turn(message.optional("content"), message.text("role").strip().title(), day)
+            )
             if message.fields.get("has_answer"):
                 evidence.append(turns[-1])
     question = Question(

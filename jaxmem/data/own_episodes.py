@@ -41,9 +41,10 @@ def _question(record: Record, name: str, turns: Sequence[Turn]) -> Question:
     several = isinstance(record.fields.get("answer"), list)
     answers = record.texts("answer") if several else [record.text("answer")]
     require(bool(answers), f"{record.place}: the answer is empty.")
-    places = [] if record.fields.get("evidence") is None else record.get("evidence", list)
+    written = [] if record.fields.get("evidence") is None else record.texts("evidence")
+    places = [place.strip().removesuffix(".0") for place in written]
     require(
-        all(type(place) is int and 0 <= place < len(turns) for place in places),
+        all(place.isdecimal() and int(place) < len(turns) for place in places),
         f"{record.place}: 'evidence' must be a list of turn numbers, from 0 to {len(turns) - 1}.",
     )
     return Question(
@@ -53,5 +54,5 @@ def _question(record: Record, name: str, turns: Sequence[Turn]) -> Question:
         aliases=tuple(answers[1:]),
         groups=tuple(filter(None, [record.optional("category")])),
         preface=record.optional("preface"),
-        evidence=tuple(turns[place] for place in places),
+        evidence=tuple(turns[int(place)] for place in places),
     )

@@ -27,6 +27,10 @@ class Search:
 
     def __post_init__(self) -> None:
         require_positive(self, "objectives", "turns", "hits")
+        require(
+            not self.guided or self.turns >= self.objectives,
+            f"turns ({self.turns}) must be at least objectives, so that each question has one.",
+        )
 
 
 class SearchTool:

@@ -37,6 +37,8 @@ class Cue(NamedTuple):
 
     text: Tokens
     """What the agent is told. If it is empty, it does not act."""
+    fresh: Bool[Array, "*steps"]
+    """It differs from the last step's."""
     task: Int[Array, "*steps"]
     turn: Int[Array, "*steps"]
     done: Bool[Array, "*steps"]

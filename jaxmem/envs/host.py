@@ -32,7 +32,7 @@ class HostEnvironment:
         return Stream().reset()
 
     def step(self, state: Array, inputs: Cue, actions: Tokens) -> tuple[Array, Observation]:
-        acted = (actions.length > 0).sum() == inputs.turn + 1
+        acted = actions.length.at[inputs.turn].get(mode="fill", fill_value=0) > 0
         shapes = jax.eval_shape(lambda: Tokens.empty(self.shape.spans, self.shape.span_tokens))
         # Never under a `cond`, and unordered: `vmap` supports neither.
         spans = io_callback(self._show, shapes, inputs.task, actions, acted)
@@ -55,6 +55,8 @@ class HostEnvironment:
             new, cut = _reply(self, task, texts[:count])
             spans += [s._replace(turns=tuple(len(turns) + n for n in s.turns)) for s in cut]
             turns += new
+        if self.shape.spans == 1:  # the scan has joined each reply to those before it
+            spans = [span._replace(turns=tuple(range(span.turns[-1] + 1))) for span in spans]
         return turns, spans
 
 
@@ -80,6 +82,7 @@ def cue_segments(task: Task, cues: list[list[int]], steps: int) -> list[Cue]:
     def segment(first: int) -> Cue:
         turns, mine = jnp.arange(first, first + steps), cues[first : first + steps]
         text = Tokens.batch(mine + [[]] * (steps - len(mine)), width)
-        return Cue(text, jnp.full(steps, task.number), turns, turns == len(cues))
+        fresh = [n == 0 or cues[n : n + 1] != cues[n - 1 : n] for n in range(first, first + steps)]
+        return Cue(text, jnp.array(fresh), jnp.full(steps, task.number), turns, turns == len(cues))
 
     return [segment(first) for first in range(0, len(cues) + 1, steps)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from jaxmem.data import clbench, locomo, longmemeval, recall, search, squad
-from jaxmem.data.episodes import Episode, Question
+from jaxmem.data.episodes import Episode, Question, require_unique
 from jaxmem.data.own_episodes import read_own_episodes
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.evaluation import exports, judge, metrics
@@ -61,6 +61,8 @@ class Benchmark:
     export: exports.Export | None = None
     caveat: str = ""
     """Shown beside its scores."""
+    under_clbench_licence: bool = False
+    """Agents that write weights need the user's permission."""
 
     def request(
         self,
@@ -82,6 +84,8 @@ class Benchmark:
         if not any(episode.questions for episode in episodes):
             nothing = f"{request.data or self.name}: the chosen episodes have no questions."
             raise InputError(episodes[0].error if episodes else nothing)
+        require_unique(self.name, (episode.id for episode in episodes))
+        require_unique(self.name, (q.id for episode in episodes for q in episode.questions))
         return episodes
 
     def sample(self, episode: Episode, count: int, seed: int) -> Episode:
@@ -148,6 +152,7 @@ _BENCHMARKS = (
         ),
         source=lambda settings: settings.clbench.source,
         export=exports.clbench,
+        under_clbench_licence=True,
     ),
     Benchmark(
         "squad",

@@ -1,23 +1,25 @@
 """`compare`: runs, and other systems' predictions, side by side on the questions that all have."""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
 from jaxmem.evaluation.experiment import settings_for
-from jaxmem.evaluation.predictions import score_file
+from jaxmem.evaluation.predictions import judged, scored
 from jaxmem.evaluation.run_folder import RunFolder
 from jaxmem.evaluation.scoring import Row, standings
 from jaxmem.host.files import read_json_object, sha256
 from jaxmem.host.progress import Report, silent
-from jaxmem.rollout.agents import OF_THE_RUN
+from jaxmem.host.records import read_records
+from jaxmem.rollout.agents import OF_THE_RUN, Settings
 from jaxmem.settings import as_assignments
 
 _COSTS = ("seconds", "pairs", "peak_memory_bytes")
+_log = logging.getLogger(__name__)
 
 
 class _Entry(NamedTuple):
@@ -41,14 +43,13 @@ def compare(
     Args:
         sources: folders of runs, and files of predictions as `score` reads them.
         benchmark: needed only if no source is a run.
-        data: the benchmark's file, to score files of predictions with.
+        data: the benchmark's file, to score files of predictions with, or to judge with.
         settings: `KEY=VALUE` strings for that scoring, over those of the first run.
+            A judge that they name judges every source anew.
     """
     require(not isinstance(sources, str | Path), "Pass a list of runs, not one.")
-    paths, folder = (
-        [Path(s).expanduser() for s in dict.fromkeys(sources)],
-        RunFolder(Path(out).expanduser()),
-    )
+    paths = [Path(source).expanduser() for source in dict.fromkeys(sources)]
+    folder = RunFolder(Path(out).expanduser())
     require(bool(paths), "Name at least one run or file of predictions.")
     _require_free(folder.path)
     runs = {path: RunFolder(path).read() for path in paths if path.is_dir()}
@@ -58,16 +59,27 @@ def compare(
     for path, (results, _) in runs.items():
         name = results["benchmark"]
         require(name == found.name, f"{path} is a run of {name}, not of {found.name}.")
-    _warn_of_differences(headers)
+    chosen = _settings(found, headers[0]["config"] if headers else {}, settings)
+    files, hashes = [path for path in paths if path not in runs], _values(headers, "data_sha256")
 
     entries = [
         _Entry(path, label, {row["id"]: row for row in rows if row["agent"] == label}, costs)
         for path, (results, rows) in runs.items()
         for label, costs in results["agents"].items()
     ]
-    if files := [path for path in paths if path not in runs]:
+    if files or chosen.judge.model:
         config = headers[0]["config"] if headers else {}
-        entries += _scored(found, files, config, data, settings, report)
+        limit = config.get("limit") if found.name == "recall" else None
+        request = found.request(data, chosen, config.get("seed", 0), limit, report)
+        hashes.add(request.data and sha256(request.data))
+        questions = {q.id: q for episode in found.episodes(request) for q in episode.questions}
+        for path, label, records in _by_agent(files):
+            rows = scored(found, request, questions, records)
+            entries.append(_Entry(path, label, {row["id"]: row for row in rows}, {}))
+    if len(hashes) > 1:
+        _log.warning("The sources were made from different data files.")
+    if not chosen.judge.model and len(_values(headers, "judge.model") | set([""] * len(files))) > 1:
+        _log.warning("The sources have different judges. Name one for all with --set judge.model.")
     shared = _shared_ids(entries)
     labels = _labels(entries)
     rows = [
@@ -75,6 +87,9 @@ def compare(
         for label, e in zip(labels, entries, strict=True)
         for id_ in shared
     ]
+    if chosen.judge.model:
+        require(set(shared) <= questions.keys(), f"{request.data} is not the data of these runs.")
+        rows = judged(found, request, questions, rows, report)
     agents = standings(found, rows)
     for agent, entry in zip(agents.values(), entries, strict=True):
         whole = len(entry.rows) == len(shared)  # a run's time is not that of a part of it
@@ -85,6 +100,7 @@ def compare(
         "compared": {
             str(path): runs[path][0]["config"] if path in runs else None for path in paths
         },
+        "data": ", ".join(dict.fromkeys(header["data"] or "" for header in headers)),
         "official": found.official,
         "caveat": found.caveat,
         "agents": agents,
@@ -106,41 +122,24 @@ def _require_free(out: Path) -> None:
             require(not (out / name).exists(), f"{out / name} is in the way. Choose another --out.")
 
 
-def _warn_of_differences(headers: Sequence[dict[str, Any]]) -> None:
-    for key in ("data_sha256", "judge.model"):
-        if len({header["config"].get(key) for header in headers}) > 1:
-            logging.getLogger(__name__).warning("The runs differ in their %s.", key)
+def _values(headers: Sequence[dict[str, Any]], key: str) -> set[Any]:
+    return {header["config"].get(key) for header in headers}
 
 
-def _scored(
-    benchmark: Benchmark,
-    files: Sequence[Path],
-    config: dict[str, Any],
-    data: str | Path | None,
-    changes: Sequence[str],
-    report: Report,
-) -> list[_Entry]:
+def _settings(benchmark: Benchmark, config: dict[str, Any], changes: Sequence[str]) -> Settings:
     # A judge is never taken from a stored run: the key would go to whatever address that names.
     parts = set(OF_THE_RUN) - {"judge"}
     inherited = as_assignments({k: v for k, v in config.items() if k.split(".")[0] in parts})
-    settings = settings_for(benchmark, [*inherited, *changes])
-    limit = config.get("limit") if benchmark.name == "recall" else None
-    request = benchmark.request(data, settings, config.get("seed", 0), limit, report)
-    if request.data and config:
-        _warn_of_differences(
-            [
-                {"config": config},
-                {
-                    "config": {
-                        "data_sha256": sha256(request.data),
-                        "judge.model": settings.judge.model,
-                    }
-                },
-            ]
-        )
-    questions = {q.id: q for episode in benchmark.episodes(request) for q in episode.questions}
-    scored = {path: score_file(benchmark, request, questions, path, None, report) for path in files}
-    return [_Entry(p, p.stem, {row["id"]: row for row in rows}, {}) for p, rows in scored.items()]
+    return settings_for(benchmark, [*inherited, *changes])
+
+
+def _by_agent(files: Sequence[Path]) -> Iterator[tuple[Path, str, list[Any]]]:
+    for path in files:
+        records = defaultdict(list)
+        for place, record in read_records(path):
+            records[str(record.get("agent") or path.stem)].append((place, record))
+        require(bool(records), f"{path} holds no predictions.")
+        yield from ((path, agent, found) for agent, found in records.items())
 
 
 def _shared_ids(entries: Sequence[_Entry]) -> list[str]:
@@ -155,7 +154,7 @@ def _shared_ids(entries: Sequence[_Entry]) -> list[str]:
             )
     if (most := max(len(entry.rows) for entry in entries)) > len(shared):
         message = "Only the %d questions that all sources have are compared. One has %d."
-        logging.getLogger(__name__).warning(message, len(shared), most)
+        _log.warning(message, len(shared), most)
     return shared
 
 

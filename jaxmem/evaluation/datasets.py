@@ -36,7 +36,7 @@ class _Episodes(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # typ
 
     def _info(self) -> tfds.core.DatasetInfo:
         text, many = tfds.features.Text, tfds.features.Sequence
-        turn = {name: text() for name in _TURN}
+        turn = {name: text() for name in (*_TURN, "pair")}
         question = {name: text() for name in (*_QUESTION, *_LISTS, "evidence")}
         features = {
             "id": text(),
@@ -69,7 +69,7 @@ def _example(episode: Episode) -> dict[str, Any]:
         }
         for question in episode.questions
     ]
-    turns = [texts(turn, _TURN) for turn in episode.turns]
+    turns = [texts(turn, _TURN) | {"pair": json.dumps(turn.pair)} for turn in episode.turns]
     return {"id": episode.id, "turns": turns, "questions": questions}
 
 

@@ -30,7 +30,12 @@ Verdict = Callable[[str], bool]
 """Answers a question with yes or no, or raises `EndpointError`."""
 
 _GIVE_UP = 10  # failures in a row
-_OPENING, _CLOSING = re.compile(r"\W*(yes|no)\b"), re.compile(r"[:\n.]\W*(yes|no)\W*$")
+# A yes or no that stands alone: as the first word, as the last sentence, or behind a label.
+_VERDICTS = (
+    re.compile(r"\A\W*(yes|no)(?=\s*(?:[^\w\s]|$))", re.MULTILINE),
+    re.compile(r"[:.!\n]\W*(yes|no)\W*\Z"),
+    re.compile(r"\b(?:answer|verdict)(?: is)?\W+(yes|no)(?=\s*(?:[^\w\s]|$))", re.MULTILINE),
+)
 
 
 def _filled(prompt: str, prediction: str, question: Question) -> str:
@@ -64,8 +69,9 @@ def _remote_verdict(endpoint: Endpoint, text: str) -> bool:
     for attempt in range(endpoint.retries + 1):
         reply = endpoint.complete(text, endpoint.max_tokens * 2**attempt)
         said = reply.rpartition("</think>")[2].partition("<think>")[0].strip().lower()
-        if found := _OPENING.match(said) or _CLOSING.search(said):
-            return found[1] == "yes"
+        found = {word for pattern in _VERDICTS for word in pattern.findall(said)}
+        if len(found) == 1:
+            return "yes" in found
     raise EndpointError(f"The judge said neither yes nor no, but {reply[:80]!r}.")
 
 
@@ -117,7 +123,8 @@ class Judge:
         """1 if every verdict is yes, and None if the judge failed."""
         require(bool(checks), "The benchmark has nothing to ask a judge about a question.")
         try:
-            return float(all(map(self._ask, checks)))
+            right, self._failures = all(map(self._ask, checks)), 0
+            return float(right)
         except EndpointError as error:
             self._failures += 1
             if self._failures in (1, _GIVE_UP):
@@ -135,6 +142,6 @@ class Judge:
         if self._verdict is None:
             remote = partial(_remote_verdict, endpoint)
             self._verdict = remote if endpoint.url else _local_verdict(endpoint.model)
-        verdict, self._failures = self._verdict(text), 0
+        verdict = self._verdict(text)
         write_text(path, str(int(verdict)))
         return verdict

@@ -27,7 +27,7 @@ def token_f1(predicted: Sequence[str], gold: Sequence[str]) -> float:
 
 def exact_match(prediction: str, question: Question) -> float:
     """TMEM's: equal after lower-casing and removing punctuation."""
-    return float(_plain(prediction).split() == _plain(question.answer).split())
+    return float(_plain(prediction).split() == _plain(question.answer).split() != [])
 
 
 def _squad_words(text: str) -> list[str]:

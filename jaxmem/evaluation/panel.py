@@ -90,12 +90,13 @@ class Panel:
         self, agent: Agent, episodes: Sequence[tuple[Material, Path]], report: Report
     ) -> None:
         """Reads in groups of `episode_batch`, and leaves the results where `run` finds them."""
+        reader = self.text_agent(agent, report)
         sittings = {
-            _snapshot(agent, sitting.scratch): sitting
+            self._snapshot(agent, sitting.scratch): sitting
             for material, scratch in episodes
             for sitting in self._sittings(agent, material, scratch)
         }
-        reader, size, paths = self.text_agent(agent, report), agent.episode_batch, list(sittings)
+        size, paths = agent.episode_batch, list(sittings)
         for first in range(0, len(paths), size):
             group = [(path, sittings[path]) for path in paths[first : first + size]]
             scans = [reader.scan(s.material.source, s.key, s.question, path) for path, s in group]
@@ -126,7 +127,7 @@ class Panel:
         else:
             pairs, seconds = self._shared_pairs(agent, source, key, scratch, report)
             read = partial(reader.read, source, pairs=pairs)
-        snapshot = _snapshot(agent, scratch)
+        snapshot = self._snapshot(agent, scratch)
         known = read(key, question=sitting.question, snapshot=snapshot, report=report)
 
         began = time.monotonic()
@@ -153,7 +154,7 @@ class Panel:
             return None, 0.0
         name = digest(
             (_EXTRACTION_FORMAT, version("jaxmem")),
-            (self.fingerprint, self.model.embedding[...].dtype.name),
+            (self.fingerprint, self.model.embedding[...].dtype.name, jax.devices()[0].device_kind),
             (describe_reading(reading)["extraction"], describe(agent.prompts.extract)),
             (reading.shape.span_tokens, reading.shape.join_turns, describe(reading.environment)),
             jax.random.key_data(key).tolist() if extraction.sampler.temperature else None,
@@ -167,7 +168,7 @@ class Panel:
 
         extractor = replace(agent, reading=replace(reading, rule=None, final_write=True))
         reader, progress = self.text_agent(extractor, report), within("pairs", report)
-        snapshot = _snapshot(extractor, scratch / "extraction")
+        snapshot = self._snapshot(extractor, scratch / "extraction")
         found = reader.read(turns, key, snapshot=snapshot, report=progress)
         try:
             save_snapshot(path, (found.pairs, blank + found.seconds), name)
@@ -183,12 +184,12 @@ class Panel:
             self._prepared[needs] = params
         return TextAgent(agent, self._prepared[needs], self.tokenizer)
 
+    def _snapshot(self, agent: Agent, scratch: Path) -> Path:
+        """Rules go by their order too: two that differ inside a closure are described alike."""
+        rules = list(dict.fromkeys([None, *(rule for rule, *_ in self._prepared)]))
+        described = describe_reading(agent.reading), describe(agent.prompts)
+        return scratch / f"{digest(rules.index(agent.reading.rule), described)}.safetensors"
+
 
 def shares_pairs(agent: Agent) -> bool:
     return bool(agent.reading.extraction and agent.reading.extraction.independent)
-
-
-def _snapshot(agent: Agent, scratch: Path) -> Path:
-    learned = getattr(agent.reading.rule, "learned", "")
-    name = digest(describe_reading(agent.reading), describe(learned), describe(agent.prompts))
-    return scratch / f"{name}.safetensors"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,12 @@ from jaxmem.models.config import DecoderConfig
 from jaxmem.rollout.agents import Agent, Settings, seed_key
 from jaxmem.settings import identify
 
-_MAY_CHANGE = ("judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens")
+MAY_CHANGE = (
+    *("model", "versions", "longmemeval.histories"),  # the hashes stand for the first and the last
+    *("episode_batch", "extraction.batch", "answering.batch"),
+    *("judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens"),
+)
+"""When a run is resumed."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Plan:
         return list(map(fit, self.entrants))
 
     def header(self) -> dict[str, Any]:
-        """What a run must share with this one to be resumed by it."""
+        """All that the results depend on."""
         request = self.request
         config = {
             "data_sha256": request.data and sha256(request.data),
@@ -67,8 +73,12 @@ class Plan:
             "max_questions": self.max_questions,
             "seed": request.seed,
         }
-        config |= {k: v for k, v in identify(self.settings).items() if k not in _MAY_CHANGE}
-        return {"benchmark": self.benchmark.name, "model": str(self.model), "config": config}
+        return {
+            "benchmark": self.benchmark.name,
+            "model": str(self.model),
+            "config": config | identify(self.settings),
+            "versions": {name: version(name) for name in ("jaxmem", "jax", "jaxlib", "tokenizers")},
+        }
 
 
 def make_plan(
@@ -91,7 +101,7 @@ def make_plan(
     seed_key(seed)
     writers = ", ".join(e.label for e in entrants if e.agent.reading.rule)
     require(
-        found.name != "clbench" or not writers or chosen.clbench.permission,
+        not found.under_clbench_licence or not writers or chosen.clbench.permission,
         f"{clbench.LICENCE} Choose --agents without {writers}. {clbench.PERMISSION}",
     )
 

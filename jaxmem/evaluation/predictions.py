@@ -12,7 +12,7 @@ from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.judge import Judge, require_judge
 from jaxmem.evaluation.scoring import Row, judged_rows, scored_row, summarise
 from jaxmem.host.cache import cache_folder
-from jaxmem.host.files import sha256
+from jaxmem.host.files import digest
 from jaxmem.host.progress import Report, silent
 from jaxmem.host.records import read_records
 from jaxmem.rollout.agents import Settings
@@ -47,21 +47,23 @@ def score(
         f"{found.name} has no reference answers. Name a judge with --set judge.model=MODEL.",
     )
     questions = {q.id: q for episode in found.episodes(request) for q in episode.questions}
-    rows = score_file(found, request, questions, Path(predictions), agent, report)
-    scores = {row["id"]: row["f1" if found.f1 else "judged"] for row in rows}
-    return summarise(found, rows) | {"scores": scores}
+    records = _records_of(Path(predictions), agent)
+    rows = judged(found, request, questions, scored(found, request, questions, records), report)
+    return summarise(found, rows) | {
+        "unanswered": len(questions) - len(rows),
+        "caveat": found.caveat,
+        "scores": {row["id"]: row["f1" if found.f1 else "judged"] for row in rows},
+    }
 
 
-def score_file(
+def scored(
     benchmark: Benchmark,
     request: Request,
     questions: Mapping[str, Question],
-    path: Path,
-    agent: str | None,
-    report: Report,
+    records: Sequence[tuple[str, dict[str, Any]]],
 ) -> list[Row]:
     rows: dict[str, Row] = {}
-    for place, record in _records_of(path, agent):
+    for place, record in records:
         keys = next((keys for keys in _KEYS if keys[1] in record), _KEYS[0])
         for key in keys:
             is_text = type(record.get(key)) in (str, int, float)
@@ -75,16 +77,26 @@ def score_file(
             * (request.data is None),
         )
         require(name not in rows, f"{place}: a second prediction for {name}.")
-        rows[name] = scored_row(benchmark, questions[name], agent or path.stem, prediction)
-    if not (endpoint := request.settings.judge).model:
-        return list(rows.values())
+        rows[name] = scored_row(benchmark, questions[name], "", prediction)
+    return list(rows.values())
 
+
+def judged(
+    benchmark: Benchmark,
+    request: Request,
+    questions: Mapping[str, Question],
+    rows: list[Row],
+    report: Report,
+) -> list[Row]:
+    """With no judge, the rows as they are. Verdicts are kept only until all are in."""
+    if not (endpoint := request.settings.judge).model:
+        return rows
     require_judge(endpoint)
-    judge = Judge(endpoint, cache_folder() / "verdicts" / sha256(path))
-    judged = judged_rows(benchmark, list(rows.values()), questions, judge, report)
-    if all(row["judged"] is not None for row in judged):  # a server's model may change
+    judge = Judge(endpoint, cache_folder() / "verdicts" / digest(rows))
+    rows = judged_rows(benchmark, rows, questions, judge, report)
+    if all(row["judged"] is not None for row in rows):  # a server's model may change
         shutil.rmtree(judge.folder, ignore_errors=True)
-    return judged
+    return rows
 
 
 def _records_of(path: Path, agent: str | None) -> list[tuple[str, dict[str, Any]]]:

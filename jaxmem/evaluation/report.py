@@ -27,7 +27,8 @@ def _plot(agents: dict[str, Any], metric: str) -> str:
     scores, tokens, seconds = figure.subplots(1, 3, sharey=True, width_ratios=[2, 1, 1])
     for place, agent in enumerate(scored.values()):
         scores.barh(place, agent[metric], color="#7aa6d6")
-        scores.plot(agent[f"{metric}_interval"], [place, place], color="#1b2a3a", marker="|")
+        if ends := agent[f"{metric}_interval"]:
+            scores.plot(ends, [place, place], color="#1b2a3a", marker="|")
         tokens.barh(place, agent["prompt_tokens"] or 0, color="#b8c2cc")
         seconds.barh(place, agent["seconds"] or 0, color="#b8c2cc")
     scores.set_yticks(range(len(scored)), [label[:40] for label in scored], parse_math=False)

@@ -1,8 +1,10 @@
 """The folder of one run: its results, and the scratch files from which it resumes."""
 
 import json
+import logging
 import re
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,14 +26,17 @@ class RunFolder:
     def scratch(self) -> Path:
         return self.path / "unfinished"
 
-    def open(self, header: dict[str, Any]) -> dict[str, Any] | None:
+    def open(self, header: dict[str, Any], may_change: Collection[str]) -> dict[str, Any] | None:
         """Starts or resumes the run that `header` describes. If it is finished, its results."""
         results, started = self.path / "results.json", self.scratch / "run.json"
         header = {"format": FORMAT} | header
         for path in (started, results):  # a run with failures has both, and goes on
             if path.exists():
                 stored = read_json_object(path)
-                require_same_run(self.path, stored, header)
+                require_same_run(self.path, stored, header, may_change)
+                if path == started and stored.get("versions") != header["versions"]:
+                    message = "%s was begun with other versions: %s."
+                    logging.getLogger(__name__).warning(message, self.path, stored.get("versions"))
                 return stored if path == results else None
         for name in ("predictions.jsonl", "report.html", "official", self.scratch.name):
             require(
@@ -70,7 +75,9 @@ class RunFolder:
         return results, [row for _, row in read_records(self.path / "predictions.jsonl")]
 
 
-def require_same_run(folder: Path, stored: dict[str, Any], header: dict[str, Any]) -> None:
+def require_same_run(
+    folder: Path, stored: dict[str, Any], header: dict[str, Any], may_change: Collection[str] = ()
+) -> None:
     """Names the first key of `header`, or of its `config`, that the stored run differs in."""
 
     def flat(run: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +88,7 @@ def require_same_run(folder: Path, stored: dict[str, Any], header: dict[str, Any
     old = flat(stored)
     for key, value in flat(json.loads(json.dumps(header))).items():
         require(
-            old.get(key) == value,
+            key in may_change or old.get(key) == value,
             f"{folder} holds another run: its {key} is {old.get(key)!r}, not {value!r}. "
             "Choose another --out, or delete that run.",
         )

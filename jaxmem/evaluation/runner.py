@@ -3,7 +3,6 @@
 import logging
 import shutil
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from jaxmem.evaluation.benchmarks import Benchmark
 from jaxmem.evaluation.estimate import estimate
 from jaxmem.evaluation.judge import Judge, require_judge
 from jaxmem.evaluation.parts import Part, run_parts
-from jaxmem.evaluation.plan import Plan, make_plan
+from jaxmem.evaluation.plan import MAY_CHANGE, Plan, make_plan
 from jaxmem.evaluation.run_folder import RunFolder
 from jaxmem.evaluation.scoring import judged_rows, standings
 from jaxmem.host.files import exclusively
@@ -68,9 +67,11 @@ def evaluate(
     if dry_run:
         return estimate(plan)
     folder, header = RunFolder(Path(out).expanduser()), plan.header()
-    if (finished := folder.open(header)) is not None:
+    if (finished := folder.open(header, MAY_CHANGE)) is not None:
         _log.warning("%s is finished: these are its stored results.", out)
         return finished
+    if plan.benchmark.official == "judged" and not plan.settings.judge.model:
+        _log.warning("No judge.model is set, so the official score must wait for `jaxmem compare`.")
     with exclusively(folder.scratch):
         try:
             require_judge(plan.settings.judge)
@@ -106,11 +107,11 @@ def _results(plan: Plan, parts: Sequence[Part], rows: list[dict[str, Any]]) -> d
     ]
     failures += [{k: p[k] for k in ("episode", "agent", "error")} for p in parts if "error" in p]
     return {
+        "data": plan.request.data and plan.request.data.name,
         "official": plan.benchmark.official,
         "caveat": plan.benchmark.caveat,
         "agents": agents,
         "failures": failures,
         "peak_memory_bytes": max(agent["peak_memory_bytes"] for agent in agents.values()),
         "device": jax.devices()[0].device_kind,
-        "versions": {name: version(name) for name in ("jaxmem", "jax", "jaxlib", "tokenizers")},
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from jaxmem.host.progress import Report
 Row = dict[str, Any]
 """A line of `predictions.jsonl`."""
 
-_COMPARED = ("f1", "em", "judged")
-_MEANS = (*_COMPARED, "contains", "tmem_f1", "tmem_em")
+_COMPARED = ("f1", "em", "tmem_f1", "tmem_em", "judged")
+_MEANS = (*_COMPARED, "contains")
+_RESAMPLES = 2000
+_FEWEST = 10  # questions; a bootstrap of fewer is far too sure of itself
 _SUMS = ("f1_sum", "em_sum")
 
 
@@ -71,12 +74,18 @@ def percent(scores: Sequence[float]) -> float | None:
     return 100 * float(np.mean(scores)) if scores else None
 
 
-def bootstrap_interval(scores: Sequence[float], resamples: int = 2000) -> list[float] | None:
+@lru_cache(maxsize=8)
+def _resampled(count: int) -> np.ndarray:
+    """[resamples, questions]: each question's weight in each resample."""
+    drawn = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+    return np.stack([np.bincount(row, minlength=count) for row in drawn]) / count
+
+
+def bootstrap_interval(scores: Sequence[float]) -> list[float] | None:
     """The 95% interval of the mean over questions, in percent."""
-    if not scores:
+    if len(scores) < _FEWEST:
         return None
-    means = np.random.default_rng(0).choice(scores, (resamples, len(scores))).mean(1)
-    return np.percentile(100 * means, [2.5, 97.5]).tolist()
+    return np.percentile(100 * (_resampled(len(scores)) @ scores), [2.5, 97.5]).tolist()
 
 
 def headline(benchmark: Benchmark, rows: Sequence[Row]) -> list[Row]:

@@ -152,7 +152,9 @@ def make_agent(name: str, settings: Settings | None = None, rule: WriteRule | No
     """One of the manual's agents. `weights` and `hybrid` write with `rule`, if it is given."""
     s = settings or Settings()
     shape = StreamShape(s.context_budget, s.span_tokens, s.join_turns, s.context_spans)
-    packed = shape._replace(join_turns=True, context_spans=0)
+    # Text is dropped a span at a time, and each span repeats a date, so these are of a middle size.
+    size = max(s.context_budget // 8, min(s.span_tokens, 128))
+    packed = StreamShape(s.context_budget, size, join_turns=True)
     skims = Reading(packed, s.segment_steps, acting=s.acting)
     extracts = replace(skims, shape=shape, extraction=s.extraction)
     writes = replace(extracts, rule=rule or s.write_rule)
@@ -160,7 +162,7 @@ def make_agent(name: str, settings: Settings | None = None, rule: WriteRule | No
     # The summary is part of the context's budget, and takes at most half of it.
     summary = replace(s.summary, tokens=min(s.summary.tokens, -(-s.context_budget // 2)))
     rest = max(s.context_budget - summary.tokens, 1)
-    beside = packed._replace(context_budget=rest, span_tokens=min(s.span_tokens, rest))
+    beside = packed._replace(context_budget=rest, span_tokens=min(size, rest))
     summarises = replace(skims, shape=beside, summary=summary, final_write=False)
 
     taught = {"pairs": extracts, "summary": replace(skims, summary=summary), "text": skims}

@@ -12,7 +12,7 @@ from einops import rearrange
 from jaxtyping import Array, Bool
 
 from jaxmem.batching import run_if, select, take
-from jaxmem.envs.base import Cue, Spans
+from jaxmem.envs.base import Cue, Observation, Spans
 from jaxmem.memory.rows import Lesson, Pairs, make_lesson, text_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport, write
 from jaxmem.rollout.agents import Agent, Reading
@@ -90,6 +90,8 @@ def step(reading: Reading, params: Params, state: State, inputs: Any) -> tuple[S
         _act(reading, params, state, inputs) if isinstance(inputs, Cue) else (state, None)
     )
     environment, seen = reading.environment.step(state.environment, inputs, state.actions)
+    if isinstance(inputs, Cue) and reading.shape.spans == 1:
+        state, seen = _as_one_span(state, seen)
     context, overflowed = _admit(state.context, seen.spans, reading.shape.context_budget)
     record = Step(overflowed)
     if reading.consolidates:
@@ -129,7 +131,7 @@ def _consolidate(
 
 
 def _act(reading: Reading, params: Params, state: State, cue: Cue) -> tuple[State, Action]:
-    """Fills this turn's row of the actions, unless an empty action has ended the task."""
+    """Fills this turn's row of the actions, unless an empty action has closed this cue."""
     taken = state.actions.length > 0
 
     def sample(state: State) -> tuple[Tokens, Action]:
@@ -144,7 +146,7 @@ def _act(reading: Reading, params: Params, state: State, cue: Cue) -> tuple[Stat
             task=cue.text,
         )
 
-    text, action = run_if((taken.sum() == cue.turn) & (cue.text.length > 0), sample, state)
+    text, action = run_if((cue.fresh | taken[cue.turn - 1]) & (cue.text.length > 0), sample, state)
     actions = jax.tree.map(lambda x, new: x.at[cue.turn].set(new, mode="drop"), state.actions, text)
     return state._replace(actions=actions), action
 
@@ -189,6 +191,17 @@ def _extract(reading: Reading, params: Params, state: State) -> tuple[Pairs, Act
         task=state.task,
         earlier=state.earlier,
         key=jax.random.fold_in(state.key, 0),
+    )
+
+
+def _as_one_span(state: State, seen: Observation) -> tuple[State, Observation]:
+    """Where one extraction reads the whole context, a reply joins the earlier ones if it fits."""
+    old, new = state.context, seen.spans
+    both = join(old.tokens, new.tokens)
+    joins = new.real & (both.length <= new.tokens.width)
+    tokens = select(joins[0], both.pack(new.tokens.width), new.tokens)
+    return state._replace(context=old.where(~joins)), seen._replace(
+        spans=new._replace(tokens=tokens)
     )
 
 

@@ -209,6 +209,9 @@ class TextAgent:
         width = bucket(longest, 16 if size == agent.answering.batch else 32)
         room, budget = bucket(most_notes), agent.answering.evidence_tokens
         room = min(room, budget) if most_notes <= budget else room
+        if len(asked) == 1:  # a benchmark may have hundreds of these, each of another length
+            width = bucket(longest, 64)
+            room = bucket(most_notes, min(2 * budget, 512) if agent.evidence else 32)
         shared = int(episode.answer_prefix(agent, params, state).length)
 
         replies = []

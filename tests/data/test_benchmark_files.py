@@ -106,7 +106,8 @@ def test_the_real_files_are_read_whole(public_data):
     oracle = read_longmemeval(public_data / "longmemeval/longmemeval_oracle_sample.json")
     path = public_data / "longmemeval/longmemeval_s_sample.json"
     counts = [sum(map(len, r["haystack_sessions"])) for r in json.loads(path.read_text("utf-8"))]
-    assert [len(episode.turns) for episode in read_longmemeval(path)] == counts
+    assert sorted(len(episode.turns) for episode in read_longmemeval(path)) == sorted(counts)
+    assert len({episode.questions[0].category for episode in oracle[:6]}) == 6
     assert (len(oracle), sum(bool(e.questions[0].groups) for e in oracle)) == (62, 8)
     for name, tasks in (("distractor_200.jsonl", 50), ("hub_layout_10.json", 2)):
         found = read_search(public_data / f"hotpotqa/hotpot_dev_{name}", Search())

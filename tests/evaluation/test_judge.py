@@ -1,5 +1,11 @@
 import json
+import os
+import socket
+import subprocess
+import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,6 +15,7 @@ import jaxmem
 from jaxmem.data.episodes import Question
 from jaxmem.evaluation.judge import Judge, longmemeval_checks
 from jaxmem.host.endpoint import Endpoint
+from jaxmem.host.hub import checkpoint_folder
 from tests import samples
 from tests.samples import write_lines
 
@@ -41,6 +48,11 @@ def judge(serve, tmp_path):
         ("<think>No, wait.</think>\nyes", 1),
         ("It names no pet. Verdict: Yes", 1),
         ("Nothing is missing, so I would not say no", None),
+        ("No errors found. Yes", 1),
+        ("Yes or no: no", 0),
+        ("The answer is yes.", 1),
+        ("Answer: Yes. It matches.", 1),
+        ("Yes. On second thoughts: no.", None),
         ("<think>yes", None),
         (None, None),
     ],
@@ -123,3 +135,25 @@ def test_a_local_judge_gives_the_likelier_word(checkpoint, model, tokenizer, tmp
         verdicts.append(probabilities[yes].sum() > probabilities[no].sum())
         assert ask([letter]) == verdicts[-1]
     assert ask(["word " * 9000]) is None
+
+
+@pytest.mark.peers
+def test_a_real_server_gives_verdicts(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = str(checkpoint_folder(name, weights=True))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--device", "cpu"]
+    command += ["--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
+    # The client's own retries wait for the server to start.
+    endpoint = Endpoint(
+        folder, f"http://127.0.0.1:{port}/v1", timeout=300, retries=10, max_tokens=8
+    )
+    with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server:
+        try:
+            assert "Paris" in endpoint.complete("What is the capital of France?", 16)
+            judge = Judge(replace(endpoint, retries=0), tmp_path)
+            assert judge(["Is fire hot? (Yes or No)"]) == 1
+            assert judge(["Write a poem about the sea."]) is None
+        finally:
+            server.kill()

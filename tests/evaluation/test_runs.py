@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import optax
 import pytest
 
 import jaxmem
@@ -146,6 +147,11 @@ def test_clbench_is_judged_and_no_file_holds_the_key(evaluate, serve, tmp_path, 
     down.clear()
     agent = evaluate("clbench", ["window"], *judge, "judge.timeout=5")["agents"]["window"]
     assert (agent["groups"]["Rules"]["judged"], agent["judge_failures"]) == (100, 0)
+    asked.clear()
+    again = jaxmem.compare(
+        [tmp_path / "run"], tmp_path / "c", data=tmp_path / "data.jsonl", settings=judge
+    )
+    assert again["agents"]["window"]["judged"] == 100 and any(asked)
     first, _ = rows(tmp_path / "run/official", "window.jsonl")
     assert first == samples.clbench() | {
         "idx": "t",
@@ -201,7 +207,7 @@ def test_compare_pairs_runs_and_another_systems_file_on_their_common_questions(
     agents = json.loads((tmp_path / "c/results.json").read_text())["agents"]
     assert list(agents) == ["one: none", "<i>$x^{$", "two: none", "rival"]
     assert first["config"]["variants"] == {"<i>$x^{$": {"agent": "retrieval", "answering.hits": 1}}
-    assert agents["one: none"]["over"]["two: none"]["f1_interval"] == [0, 0]
+    assert agents["one: none"]["over"]["two: none"]["f1"] == 0
     assert agents["rival"]["over"]["two: none"]["f1"] == 50 - agents["two: none"]["f1"]
     page = (tmp_path / "c/report.html").read_text()
     assert "<script" not in page and "<i>" not in page and "&lt;script&gt;" in page
@@ -217,6 +223,15 @@ def test_a_dry_run_reads_no_weights_and_writes_nothing(evaluate, tmp_path, monke
     none, notes, hybrid = (agent["seconds"] for agent in plan["agents"].values())
     assert 0 < none < notes < hybrid < plan["seconds"] < none + notes + hybrid
     assert plan["questions"] == 2 and not (tmp_path / "run").exists()
+
+
+def test_rules_that_differ_only_in_a_closure_share_no_reading(model, tokenizer, settings, tmp_path):
+    panel, names = Panel(model, tokenizer, "tiny", 0), set()
+    for momentum in (0, 0.9):
+        rule = replace(settings.sgd, optimizer=lambda rate, m=momentum: optax.sgd(rate, m))
+        panel.text_agent(agent := jaxmem.make_agent("weights", settings, rule), lambda *_: None)
+        names.add(panel._snapshot(agent, tmp_path))
+    assert len(names) == 2
 
 
 def test_batches_shrink_to_fit_the_device():

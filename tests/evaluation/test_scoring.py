@@ -14,6 +14,7 @@ from jaxmem.evaluation.metrics import (
     squad_f1,
     tmem_f1,
 )
+from jaxmem.evaluation.scoring import bootstrap_interval
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,7 @@ def test_worked_scores(category, gold, prediction, expected):
 
 def test_exact_match_ignores_case_and_punctuation_only():
     assert exact_match("8 May, 2023.", Question("", "", "8 may 2023")) == 1
+    assert exact_match("", Question("", "", "")) == 0
     assert exact_match("the cat", Question("", "", "cat")) == 0
 
 
@@ -127,3 +129,8 @@ def test_search_scores_sets_of_words_by_position(prediction, expected):
 
 def test_tmems_f1_keeps_articles_and_endings():
     assert tmem_f1("The running shoes.", Question("", "", "running shoe")) == pytest.approx(0.4)
+
+
+def test_an_interval_is_the_normal_one_for_many_questions_and_absent_for_few():
+    assert bootstrap_interval([0, 1] * 200) == pytest.approx([45.1, 54.9], abs=0.5)
+    assert bootstrap_interval([1] * 9) is None

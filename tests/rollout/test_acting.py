@@ -12,6 +12,7 @@ from jaxmem import Task, Turn
 from jaxmem.batching import take
 from jaxmem.envs import host
 from jaxmem.envs.host import HostEnvironment, cue_segments
+from jaxmem.envs.spans import cut_spans
 from jaxmem.memory.rows import text_lesson
 from jaxmem.memory.rule import write
 from jaxmem.rollout import episode
@@ -76,26 +77,49 @@ def test_a_task_is_read_as_its_transcript_would_be_and_resumes(reader, tmp_path)
     assert_close(resumed.state, known.state, 0)
 
 
-def test_a_group_of_tasks_equals_each_alone_and_an_empty_action_ends_one(reader):
+def test_a_group_of_tasks_equals_each_alone_and_an_empty_action_closes_its_cue(reader):
     window = reader("window")
     environment = HostEnvironment(tool, window.tokenizer, window.agent.reading.shape)
     agent = replace(window.agent, reading=replace(window.agent.reading, environment=environment))
-    cues = {1: [[40], [41], [42]], 2: [[50], [], [52]]}
+    cues = {1: [[40], [40], [42]], 2: [[50], [], [52]]}
     segments = [cue_segments(Task(tool, n, ()), c, 4)[0] for n, c in cues.items()]
 
     def run(segment, params=window.params):
         return episode.rollout(agent, params, segment, Tokens.batch([[60]]), KEY)
 
     together = jax.vmap(run)(stack(segments))
-    assert sorted((n, len(actions)) for n, actions in CALLS) == [(1, 1), (1, 2), (1, 3), (2, 1)]
+    assert sorted((n, len(actions)) for n, actions in CALLS) == [
+        (1, 1),
+        (1, 2),
+        (1, 3),
+        (2, 1),
+        (2, 2),
+    ]
     for index, segment in enumerate(segments):
         assert_close(take(together, index), run(segment), 1e-3)
     actor = window.params.actor
     mute = window.params._replace(
         actor=actor._replace(stop=StopAt(jnp.ones_like(actor.stop.stops)))
     )
-    state, _ = run(segments[0], mute)
+    state, (steps, _) = run(segments[0], mute)
+    assert steps.action.prompts.mask.any((1, 2)).tolist() == [True, False, True, False]
     assert not state.actions.mask.any() and not state.context.real.any()
+
+
+def test_in_the_papers_mode_replies_fill_the_context_before_one_extraction(reader):
+    notes = reader("notes", "context_budget=64", "span_tokens=64", "join_turns=true")
+    known = notes.act(Task(tool, 7, ("Who?",) * 3), KEY)
+    assert known.steps.triggered.tolist() == [False, False, True, True]
+    read = [notes.tokenizer.decode(ids) for ids in known.steps.extraction.prompts.to_lists() if ids]
+    assert [[f"Reply {n}" in text for n in (1, 2, 3)] for text in read] == [[1, 1, 0], [0, 0, 1]]
+
+
+def test_a_window_is_nearly_full_whatever_one_extraction_reads(tokenizer):
+    settings = jaxmem.override(jaxmem.Settings(), ["context_budget=4096", "span_tokens=4096"])
+    shape = jaxmem.make_agent("window", settings).reading.shape
+    lengths = [len(span.ids) for span in cut_spans(TURNS * 50, tokenizer, shape)]
+    kept = np.cumsum(lengths[::-1][: shape.spans])
+    assert kept[kept <= 4096].max() > 4096 * 7 / 8
 
 
 def test_the_summary_is_rewritten_from_the_last_one_and_shares_the_budget(reader):
