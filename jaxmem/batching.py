@@ -1,10 +1,11 @@
 """Working through the rows of a pytree a batch at a time, inside `jit`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
@@ -32,22 +33,55 @@ def in_batches(rows: X, size: int) -> X:
     return jax.tree.map(split, rows)
 
 
-def run_if(needed: Bool[Array, ""], f: Callable[[X], Y], x: X) -> Y:
-    """`f(x)` if it is needed, and zeros of the same shape at no cost if not.
+@jax.custom_batching.custom_vmap
+def _in_any(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """The flag, and under `vmap` whether any member has it."""
+    return flag
 
-    Under `vmap` the result is the same, but `f` always runs.
+
+@_in_any.def_vmap
+def _in_any_member(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _in_any(flags.any()), False
+
+
+def run_or(needed: Bool[Array, ""], f: Callable[[], Y], otherwise: Y) -> Y:
+    """`f()` if it is needed, and `otherwise` at no cost if not.
+
+    Under `vmap`, `f` runs for all members if any needs it, so it must be finite on padding. A
+    plain `cond` on a member's own flag would copy all that `f` uses, θ₀ too, for every member.
     """
+    return select(needed, jax.lax.cond(_in_any(needed), f, lambda: otherwise), otherwise)
+
+
+def run_if(needed: Bool[Array, ""], f: Callable[[X], Y], x: X) -> Y:
+    """`run_or`, with zeros of the result's shape where it is not needed."""
     f = jax.jit(f)  # so that asking for its shape and calling it share one trace
-    shapes = jax.eval_shape(f, x)
-    return jax.lax.cond(needed, f, lambda _: jax.tree.map(jnp.zeros_like, shapes), x)
+    return run_or(needed, lambda: f(x), jax.tree.map(jnp.zeros_like, jax.eval_shape(f, x)))
 
 
 def map_batches(f: Callable[[X], Y], rows: X, used: Bool[Array, "rows"], size: int) -> Y:
-    """Applies `f` to `size` rows at a time. A batch with no used row is skipped and gives zeros."""
-    size = min(size, len(used))
-    batches = in_batches((used, rows), size)
-    results = jax.lax.map(lambda batch: run_if(batch[0].any(), f, batch[1]), batches)
+    """Applies `f` to `size` rows at a time, in the backward pass too.
+
+    A batch with no used row is skipped and gives zeros.
+    """
+    if size >= len(used):
+        return run_if(used.any(), f, rows)
+    one = jax.checkpoint(lambda batch: run_if(batch[0].any(), f, batch[1]), prevent_cse=False)
+    results = jax.lax.map(one, in_batches((used, rows), size))
     return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[: len(used)], results)
+
+
+def stack_padded(trees: Sequence[X]) -> X:
+    """Stacks on the host. Each array is first filled with zeros to the shape of the largest."""
+
+    def stack(*arrays: np.ndarray) -> np.ndarray:
+        shape = map(max, zip(*(x.shape for x in arrays), strict=True))
+        stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
+        for number, x in enumerate(arrays):
+            stacked[number, ...][tuple(slice(n) for n in x.shape)] = x
+        return stacked
+
+    return jax.tree.map(stack, *trees)
 
 
 def bucket(size: int, smallest: int = 16) -> int:

@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from types import UnionType
 from typing import Any, Literal, NewType, TypeVar
 
 from jaxmem.errors import InputError, require, unknown
@@ -166,6 +167,8 @@ def _convert(value: Any, hint: Any) -> Any:
         hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
         if len(hints) == len(value):
             return tuple(map(_convert, value, hints))
+    elif origin is UnionType:  # its other types are for Python, and a file gives the first
+        return _convert(value, arguments[0])
     elif origin is Callable:
         try:
             if callable(function := pkgutil.resolve_name(value)):

@@ -66,12 +66,18 @@ def print_demo(demo: "Demo") -> None:
 
 def print_training(result: dict[str, Any], out: Path) -> None:
     if held_out := result["held_out"]:
-        columns = [key for key in held_out[0] if key not in ("step", "seconds")]
+        hidden = ("step", "seconds", "each", "change", "change_interval")
+        columns = [key for key in held_out[0] if key not in hidden]
         print_table(
             "Held out:",
             ["step", *columns],
             [(line["step"], *(line[c] and f"{line[c]:.4g}" for c in columns)) for line in held_out],
         )
+        if ends := (last := held_out[-1])["change_interval"]:
+            print(
+                f"Change in {columns[0]} since step 0: {last['change']:+.3f} "
+                f"({ends[0]:+.3f} to {ends[1]:+.3f}, paired, 95%)."
+            )
     skipped = f", {result['skipped']} of them skipped" * bool(result["skipped"])
     print(f"{result['step']} steps{skipped}. The results are in {out}.")
 

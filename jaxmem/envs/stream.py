@@ -52,7 +52,7 @@ class StreamShape(NamedTuple):
 def plan_steps(lengths: Sequence[int], shape: StreamShape) -> list[list[int]]:
     """The spans of each step: as many as the context holds, so that every step ends in a write.
 
-    Under `vmap` a step pays for a write whether or not it makes one, so none should be idle.
+    Under `vmap` every episode pays for a step in which any writes, so none should be idle.
     """
     steps: list[list[int]] = []
     used = 0

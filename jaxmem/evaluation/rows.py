@@ -25,10 +25,15 @@ def material_for(entrant: Entrant, episode: Episode) -> Material:
     return Material(entrant.text_id(episode), source, asked)
 
 
+def joined_reply(question: Question, texts: Sequence[str]) -> str:
+    """From the replies to its parts, or to itself."""
+    return "; ".join(text.replace(";", ",") if question.parts else text for text in texts)
+
+
 def marked_row(benchmark: Benchmark, entrant: Entrant, question: Question, outcome: Outcome) -> Row:
     answers = outcome.answers
-    texts = [answer.text.replace(";", ",") if question.parts else answer.text for answer in answers]
-    row = scored_row(benchmark, question, entrant.label, "; ".join(texts)) | {
+    reply = joined_reply(question, [answer.text for answer in answers])
+    row = scored_row(benchmark, question, entrant.label, reply) | {
         "prompt_tokens": sum(answer.prompt_tokens for answer in answers) / len(answers),
         "evidence": list(dict.fromkeys(line for answer in answers for line in answer.evidence)),
     }

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxmem.batching import run_or
 from jaxmem.errors import require, require_positive
 from jaxmem.memory import slots
 from jaxmem.memory.calibration import PROMPT_WEIGHT, calibrate, scatter, whitening
@@ -157,10 +158,10 @@ class Ridge:
 
         def write_batch(state: MemoryState, batch: Batch) -> tuple[MemoryState, WriteStats]:
             nothing = WriteStats(jnp.zeros((), memory_dtype(model)), jnp.int32(0), jnp.int32(0))
-            return jax.lax.cond(
+            return run_or(
                 batch.targets.mask.any(),
                 lambda: self._write_batch(split, params, state, batch, unrolling),
-                lambda: (state, nothing),
+                (state, nothing),
             )
 
         state, each = unrolling.scan(write_batch, state, batches)
@@ -188,10 +189,10 @@ class Ridge:
         room = self.slots - needed
         kept = jnp.minimum(room, 3 * self.slots // 4)
         used = jnp.where(state.rule_state > room, kept, state.rule_state)
-        delta = jax.lax.cond(
+        delta = run_or(
             used < state.rule_state,
             lambda: {site: slots.compress(old, used) for site, old in state.fast_weights.items()},
-            lambda: state.fast_weights,
+            state.fast_weights,
         )
         keys = {s: k.astype(delta[s].a.dtype) * wrong[:, None] for s, k in before.keys.items()}
         directions = {

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxmem.batching import in_batches, run_if, take
+from jaxmem.batching import in_batches, run_if, run_or, take
 from jaxmem.errors import require_positive
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import measure_fit, run_trunk, split_model
@@ -137,11 +137,9 @@ class Sgd:
 
         def step(now: _Training, number: Array) -> tuple[_Training, Array]:
             # A batch of padding takes no step at all: momentum would move B even with no gradient.
-            def skip(now: _Training, *_: object) -> tuple[_Training, Array]:
-                return now, jnp.zeros((), memory_dtype(model))
-
             batch, hidden = take((batches, trunks), number % len(trunks))
-            return jax.lax.cond(batch.targets.mask.any(), update, skip, now, batch, hidden)
+            skipped = now, jnp.zeros((), memory_dtype(model))
+            return run_or(batch.targets.mask.any(), partial(update, now, batch, hidden), skipped)
 
         a = {site: change.a for site, change in state.fast_weights.items() if self.train_a}
         first = _Factors(a, {site: change.b for site, change in state.fast_weights.items()})

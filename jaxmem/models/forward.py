@@ -1,6 +1,6 @@
 """Running tokens through the decoder under θ₀+Δ, with or without a KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import chex
@@ -49,6 +49,7 @@ def run_layers(
     cache: Cache | None = None,
     start: Int[Array, ""] | int = 0,
     segments: Int[Array, "rows time"] | None = None,
+    remat: bool = False,
 ) -> Pass:
     """Applies `runs`, which are all or some of `model.runs_for(fast_weights)`.
 
@@ -57,6 +58,7 @@ def run_layers(
         cache: each row's own earlier tokens. The new ones go into it from slot `start`.
         segments: for rows that pack several sequences end to end, which one each token is in.
             They do not see each other. Not for use with `cache`.
+        remat: a backward pass keeps each layer's input alone, and runs the layer again.
     """
     time = mask.shape[1]
     if cache is not None:
@@ -68,6 +70,7 @@ def run_layers(
     prefix_mask = None if prefix is None else prefix.mask
     layout = Layout(jnp.cos(angles), jnp.sin(angles), start, mask, prefix_mask, segments)
 
+    call = _call_layer_again if remat else _call_layer
     caches = []
     keys: dict[Site, Array] = {}
     for index, run in enumerate(runs):
@@ -76,10 +79,10 @@ def run_layers(
         if len(run.layers) == 1:
             layer = run.layers.start
             changes = {s.projection: c for s, c in fast_weights.items() if s.layer == layer}
-            hidden, kv, inputs = _call_layer(run.params, hidden, layout, own, shared, changes)
+            hidden, kv, inputs = call(run.params, hidden, layout, own, shared, changes)
             keys |= {Site(layer, name): x for name, x in inputs.items()}
         else:
-            hidden, kv = _scan_layers(run.params, hidden, layout, own, shared)
+            hidden, kv = _scan_layers(call, run.params, hidden, layout, own, shared)
         caches.append(kv)
     return Pass(hidden, Cache(tuple(caches), mask), keys)
 
@@ -105,12 +108,20 @@ def _call_layer(
     return layer(hidden, layout, own, shared, changes)
 
 
+_call_layer_again = jax.checkpoint(_call_layer)
+
+
 def _scan_layers(
-    layers: Layer, hidden: Array, layout: Layout, own: KV | None, shared: KV | None
+    call: Callable[..., LayerOutput],
+    layers: Layer,
+    hidden: Array,
+    layout: Layout,
+    own: KV | None,
+    shared: KV | None,
 ) -> tuple[Array, KV]:
     def step(hidden: Array, inputs: tuple[Layer, KV | None, KV | None]) -> tuple[Array, KV]:
         layer, own, shared = inputs
-        output = layer(hidden, layout, own, shared, {})
+        output = call(layer, hidden, layout, own, shared, {})
         return output.hidden, output.kv
 
     return jax.lax.scan(step, hidden, (layers, own, shared))
@@ -124,11 +135,20 @@ def forward(
     prefix: Cache | None = None,
     cache: Cache | None = None,
     start: Int[Array, ""] | int = 0,
+    remat: bool = False,
 ) -> Pass:
     """All layers, on a batch of tokens. `model.unembed` turns the positions you need to logits."""
     runs, hidden = model.runs_for(fast_weights), model.embed(tokens.ids)
     return run_layers(
-        model, runs, hidden, tokens.mask, fast_weights, prefix=prefix, cache=cache, start=start
+        model,
+        runs,
+        hidden,
+        tokens.mask,
+        fast_weights,
+        prefix=prefix,
+        cache=cache,
+        start=start,
+        remat=remat,
     )
 
 

@@ -49,11 +49,15 @@ class Step(NamedTuple):
     write: WriteReport | None = None
     summary: Action | None = None
     action: Action | None = None
+    text: Tokens | None = None
+    """What is written where there are no pairs: a summary, or the context itself."""
 
 
 class Trajectory(NamedTuple):
     steps: Step
     answers: Action
+    prefix: Tokens
+    """What the answers' prompts follow."""
 
 
 def start(
@@ -107,27 +111,32 @@ def _consolidate(
 ) -> tuple[State, Step]:
     """Turns the context into pairs or a summary, and writes those, or the text, into Δ."""
     record, earlier, memory = Step(triggered), state.earlier, state.memory
-    lesson: Lesson
     if reading.extraction:
         assert params.extractor is not None
         pairs, action = run_if(triggered, partial(_extract, reading, params), state)
         record = record._replace(extraction=action, pairs=pairs)
         earlier = with_newest(earlier, pairs, params.extractor.grammar)
-        flat = jax.tree.map(lambda x: rearrange(x, "spans pairs ... -> (spans pairs) ..."), pairs)
-        lesson = make_lesson(params.template, params.end, flat)
     elif reading.summary:
         summary, action = run_if(triggered, partial(_summarise, reading, params), state)
-        record = record._replace(summary=action)
+        record = record._replace(summary=action, text=summary)
         if reading.memory_tokens:
             earlier = select(summary.length > 0, summary, earlier)
-        lesson = text_lesson(params.template.head, summary)
     else:
-        lesson = text_lesson(params.template.head, _context_text(reading, state).where(triggered))
+        record = record._replace(text=_context_text(reading, state).where(triggered))
 
     if reading.rule is not None:
+        lesson = lesson_of(params, record)
         memory, report = write(reading.rule, params.model, params.rule, memory, lesson)
         record = record._replace(write=report)
     return state._replace(earlier=earlier, memory=memory), record
+
+
+def lesson_of(params: Params, record: Step) -> Lesson:
+    """What a step writes."""
+    if record.text is not None:
+        return text_lesson(params.template.head, record.text)
+    flat = jax.tree.map(lambda x: rearrange(x, "spans n ... -> (spans n) ..."), record.pairs)
+    return make_lesson(params.template, params.end, flat)
 
 
 def _act(reading: Reading, params: Params, state: State, cue: Cue) -> tuple[State, Action]:
@@ -276,4 +285,5 @@ def rollout(
         )
     state = start(agent.reading, params, segment, key, task)
     state, steps = read(agent.reading, params, state, segment)
-    return state, Trajectory(steps, answer(agent, params, state, questions))
+    answers = answer(agent, params, state, questions)
+    return state, Trajectory(steps, answers, answer_prefix(agent, params, state))

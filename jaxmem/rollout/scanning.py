@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmem.batching import take
 from jaxmem.envs.spans import Span
 from jaxmem.host.progress import Report
 from jaxmem.host.snapshots import load_snapshot, save_snapshot
@@ -56,7 +55,9 @@ def describe_scan(reading: Reading, inputs: object, start: State) -> str:
 
 
 def run_scans(params: Params, scans: Sequence[Scan], size: int, report: Report) -> list[Progress]:
-    """Runs up to `size` episodes of one `Reading` together, and shares the time out among them."""
+    """Runs up to `size` episodes of one agent together, and shares the time out among them."""
+    if any(scan.reading != scans[0].reading for scan in scans):  # each task has a tool of its own
+        return [run_scans(params, [scan], 1, report)[0] for scan in scans]
     reading, now = scans[0].reading, [_resumed(params, scan) for scan in scans]
     longest = max(len(scan.segments) for scan in scans)
 
@@ -83,8 +84,7 @@ def run_scans(params: Params, scans: Sequence[Scan], size: int, report: Report) 
 
 
 def _resumed(params: Params, scan: Scan) -> Progress:
-    read = partial(episode.read, scan.reading)
-    _, shapes = jax.eval_shape(read, params, scan.start, scan.segments[0])
+    _, shapes = episode.read.eval_shape(scan.reading, params, scan.start, scan.segments[0])
     no_steps = jax.tree.map(lambda x: np.zeros((0, *x.shape[1:]), x.dtype), shapes)
     blank = Progress(scan.start, no_steps, np.zeros((), np.float32))
     if scan.snapshot is not None and Path(scan.snapshot).exists():
@@ -99,8 +99,9 @@ def _advance(
         return [episode.read(reading, params, *inputs[0])]
     full = inputs + inputs[:1] * (size - len(inputs))  # one shape, so one compilation
     states, segments = jax.tree.map(lambda *xs: jnp.stack(_widened(xs)), *full)
-    results = _read_group(reading, params, states, segments)
-    return [take(results, n) for n in range(len(inputs))]
+    states, steps = _read_group(reading, params, states, segments)
+    leaves, structure = jax.tree.flatten((states, jax.device_get(steps)))
+    return [structure.unflatten(each) for each in zip(*leaves, strict=True)][: len(inputs)]
 
 
 @partial(jax.jit, static_argnames="reading")

@@ -68,6 +68,17 @@ class Answer(NamedTuple):
     """The turns that the evidence is from."""
 
 
+class Posed(NamedTuple):
+    """Questions with their evidence, ready for `episode.answer`."""
+
+    state: State
+    questions: list[list[int]]
+    notes: list[list[int]]
+    lines: list[list[str]]
+    """The evidence in each question's notes."""
+    sources: list[list[Turn]]
+
+
 @dataclass(frozen=True)
 class TextAgent:
     """An agent that takes and gives strings."""
@@ -101,7 +112,7 @@ class TextAgent:
         """
         scan = self.scan(turns, key, question, snapshot, pairs)
         [end] = run_scans(self.params, [scan], 1, report)
-        return self._recollection(turns, scan.spans, end)
+        return self.recollect(turns, scan, end)
 
     def act(
         self,
@@ -113,10 +124,9 @@ class TextAgent:
         report: Report = silent,
     ) -> Recollection:
         """As `read`, but the agent takes an action at each step, and reads the tool's reply."""
-        [end] = run_scans(self.params, [self.scan(task, key, question, snapshot)], 1, report)
-        environment, actions = self._environment(task), end.state.actions
-        turns, spans = environment.transcript(task.number, actions)
-        return replace(self._recollection(turns, spans, end), actions=environment.texts(actions))
+        scan = self.scan(task, key, question, snapshot)
+        [end] = run_scans(self.params, [scan], 1, report)
+        return self.recollect(task, scan, end)
 
     def scan(
         self,
@@ -155,20 +165,36 @@ class TextAgent:
     def _environment(self, task: Task) -> HostEnvironment:
         return HostEnvironment(task.tool, self.tokenizer, self.agent.reading.shape)
 
-    def _recollection(
-        self, turns: Sequence[Turn], spans: Sequence[Span], end: Progress
-    ) -> Recollection:
+    def recollect(self, source: Sequence[Turn] | Task, scan: Scan, end: Progress) -> Recollection:
+        """What `run_scans` gave, as text."""
+        actions: Sequence[str] = ()
+        if isinstance(source, Task):
+            environment = self._environment(source)
+            turns, spans = environment.transcript(source.number, end.state.actions)
+            actions = environment.texts(end.state.actions)
+        else:
+            turns, spans = list(source), list(scan.spans)
         steps = jax.device_get(end.steps)
         self._warn_of_trouble(steps)
         table = None if steps.pairs is None else _by_span(steps.pairs, len(spans))
         notes = [] if table is None else self._notes(table, turns, spans)
         kept = end.state.earlier.to_lists()[0] if self.agent.reading.summary else []
         summary = self.tokenizer.decode(kept).strip()
-        return Recollection(turns, end.state, steps, table, notes, float(end.seconds), (), summary)
+        seconds = float(end.seconds)
+        return Recollection(turns, end.state, steps, table, notes, seconds, actions, summary)
 
     def ask(
         self, recollection: Recollection, questions: Sequence[str | Query], report: Report = silent
     ) -> list[Answer]:
+        posed = self.pose(recollection, questions, report)
+        replies = self._answer(posed.state, posed.questions, posed.notes, report)
+        each = zip(replies, posed.lines, posed.sources, strict=True)
+        return [Answer(text, lines, length, sources) for (text, length), lines, sources in each]
+
+    def pose(
+        self, recollection: Recollection, questions: Sequence[str | Query], report: Report = silent
+    ) -> Posed:
+        """All that `ask` does on the host before it decodes."""
         agent, tokenizer = self.agent, self.tokenizer
         require(not isinstance(questions, str | Query), "Pass a list of questions, not one.")
         queries = [Query(q) if isinstance(q, str) else q for q in questions]
@@ -191,11 +217,7 @@ class TextAgent:
         asked = [
             self.params.template.encode(tokenizer, "question", q.text.strip()) for q in queries
         ]
-        replies = self._answer(state, asked, notes, report)
-        return [
-            Answer(text, lines, length, evidence.sources(lines))
-            for (text, length), lines in zip(replies, found, strict=True)
-        ]
+        return Posed(state, asked, notes, found, list(map(evidence.sources, found)))
 
     def _answer(
         self, state: State, asked: list[list[int]], notes: list[list[int]], report: Report

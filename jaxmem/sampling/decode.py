@@ -57,7 +57,7 @@ def generate(
     """Continues each prompt under one Δ, until every row has finished or has `max_tokens`.
 
     An empty prompt is padding and generates nothing. For a Δ per episode, `vmap` this function.
-    Nothing is differentiated here: to get gradients, run the sampled tokens through `forward`.
+    Nothing is differentiated here: `score` gives the same log-probabilities with gradients.
 
     Args:
         prompts: [rows, time].

@@ -1,13 +1,18 @@
 """What a training run's TOML file can say."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
+from jaxmem.data.episodes import Question
 from jaxmem.errors import require, require_positive
 from jaxmem.host.hub import DEFAULT_MODEL
 from jaxmem.memory.unrolling import Unrolling
+from jaxmem.models.adapter import Adapter
 from jaxmem.rollout.agents import Settings
+from jaxmem.rollout.replay import Kind
 from jaxmem.settings import NOWHERE, Location
+from jaxmem.training.policy_gradient import Aggregation
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class Learn:
     """The peak learning rate of each parameter. One of 0 is frozen."""
 
     model: float = 0.0
+    adapter: float = 0.0
     # Of `sgd`:
     subspace: float = 0.0
     initial_b: float = 0.0
@@ -34,6 +40,7 @@ class Learn:
     def __post_init__(self) -> None:
         for name, rate in asdict(self).items():
             require(rate >= 0, f"{name} must be 0 or more.")
+        require(not (self.model and self.adapter), "model and learn.adapter cannot both be set.")
 
     @property
     def rates(self) -> dict[str, float]:
@@ -50,11 +57,13 @@ class Optimizer:
     clip: float = 1.0
     """The largest norm of each parameter's gradient."""
     weight_decay: float = 0.0
+    updates: int = 1
+    """Updates from each step's batch."""
     max_skips: int = 20
     """Give up after so many steps in a row that were not finite."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "clip", "max_skips")
+        require_positive(self, "clip", "updates", "max_skips")
         for name in ("warmup_steps", "final_share", "weight_decay"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more.")
 
@@ -62,16 +71,57 @@ class Optimizer:
 @dataclass(frozen=True)
 class Data:
     train: Location = NOWHERE
-    """A JSON Lines file. Without one, `meta` trains on generated `recall` episodes."""
+    """A file. Without one, `meta` trains on generated `recall` episodes."""
     held_out: Location = NOWHERE
-    episodes: int = 1024
-    held_out_episodes: int = 16
-    """How many to generate."""
+    benchmark: str = "episodes"
+    """Reads the files of `grpo`."""
+    held_out_settings: tuple[str, ...] = ()
+    """`KEY=VALUE` changes under which the benchmark gives the held-out episodes."""
+    episodes: int = 0
+    held_out_episodes: int = 0
+    """The first so many. 0 takes all of a file, or generates 1,024 and 16."""
     max_tokens: int = 2048
     """A longer conversation is refused."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "episodes", "held_out_episodes", "max_tokens")
+        require_positive(self, "max_tokens")
+        for name in ("episodes", "held_out_episodes"):
+            require(getattr(self, name) >= 0, f"{name} must be 0 or more.")
+
+
+Reward = Callable[[str, Question], float | None]
+"""Scores a reply to a question. None says that it could not."""
+
+
+@dataclass(frozen=True)
+class Grpo:
+    agent: str = "weights"
+    """A name, or `module:factory`."""
+    group: int = 8
+    """Rollouts of each episode."""
+    questions: int = 8
+    """The most that a rollout is asked. Its reward is their mean."""
+    reward: str | Reward = "f1"
+    """`f1`, `em`, `judge` or `module:function`; in Python, also the function itself."""
+    temperature: float = 1.0
+    tokens: tuple[Kind, ...] = get_args(Kind)
+    """The kinds that get a gradient. All kinds are sampled."""
+    clip: float = 0.2
+    kl: float = 0.0
+    """The weight of the divergence from the model as it starts."""
+    aggregation: Aggregation = "token"
+    meta_gradient: Literal["off", "first_order", "exact"] = "off"
+    """Whether, and how, the gradient also reaches θ₀ through the writes."""
+    remat: bool = True
+    """Keep each layer's input alone for the backward pass."""
+    refresh_every: int = 50
+    """Steps between new calibrations, or SVDs, of the write rule. 0 keeps the first."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "questions", "temperature", "clip")
+        require(self.group >= 2, "group must be 2 or more: rollouts are compared with each other.")
+        for name in ("kl", "refresh_every"):
+            require(getattr(self, name) >= 0, f"{name} must be 0 or more.")
 
 
 @dataclass(frozen=True)
@@ -92,7 +142,7 @@ class Meta:
 class Training(Settings):
     """An agent's settings, and how to train it."""
 
-    objective: Literal["meta", "sft"] = "meta"
+    objective: Literal["meta", "sft", "grpo"] = "meta"
     model: Location = field(default=Location(DEFAULT_MODEL))
     """A Hugging Face id, a folder, or `toy` for a small untrained model."""
     seed: int = 0
@@ -100,19 +150,26 @@ class Training(Settings):
     batch: int = 4
     """Examples in a step."""
     micro_batch: int = 1
-    """Examples that go through `vmap` together. The others wait, and their gradients add up."""
+    """Examples, or rollouts, that go through `vmap` together. Their gradients add up."""
     evaluate_every: int = 25
     save_every: int = 25
     tensorboard: bool = False
     learn: Learn = field(default_factory=Learn)
     optimizer: Optimizer = field(default_factory=Optimizer)
     data: Data = field(default_factory=Data)
+    adapter: Adapter = field(default_factory=Adapter)
     meta: Meta = field(default_factory=Meta)
+    grpo: Grpo = field(default_factory=Grpo)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "steps", "batch", "micro_batch", "evaluate_every", "save_every")
-        require(self.batch % self.micro_batch == 0, "micro_batch must divide batch.")
+        rollouts = self.batch * (self.grpo.group if self.objective == "grpo" else 1)
+        require(rollouts % self.micro_batch == 0, f"micro_batch must divide a step's {rollouts}.")
+        require(
+            self.objective == "meta" or set(self.learn.rates) <= {"model", "adapter"},
+            f"{self.objective} trains θ₀ alone: under learn, set only model or adapter.",
+        )
         require(
             not self.meta.whitening_tokens
             or (self.rule, self.sgd.subspace, self.sgd.learned) == ("sgd", "random", ""),
@@ -121,8 +178,4 @@ class Training(Settings):
         require(
             bool(self.learn.metric_b or self.ridge.learned) or not self.learn.metric_a,
             "learn.metric_a has no gradient until metric_b moves. Set learn.metric_b too.",
-        )
-        require(
-            not (self.learn.model and self.dtype == "bfloat16"),
-            "learn.model needs dtype float32: bfloat16 would round its updates away.",
         )

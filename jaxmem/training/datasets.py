@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,27 +12,92 @@ from typing import Any
 import grain
 import tensorflow_datasets as tfds
 
+from jaxmem.data import clbench
+from jaxmem.data.episodes import Episode
 from jaxmem.data.examples import Example, read_conversations, read_quizzes, recall_quiz
+from jaxmem.data.recall import Recall
 from jaxmem.errors import require
+from jaxmem.evaluation.benchmarks import Request, find_benchmark
+from jaxmem.settings import override
 from jaxmem.training.config import Training
 
-Splits = Mapping[str, Sequence[Example]]
+Splits = Mapping[str, Sequence[Any]]
+"""`train` and, if there are any, `held_out`. `grpo` has episodes, and the others examples."""
+_GENERATED = {"train": 1024, "held_out": 16}
 
 
 def load_examples(config: Training) -> Splits:
-    """`train` and, if there are any, `held_out`."""
-    chats = partial(read_conversations, may_use_clbench=config.clbench.permission)
-    data, read = config.data, read_quizzes if config.objective == "meta" else chats
+    data = config.data
     files = {"train": data.train, "held_out": data.held_out}
-    splits = {name: read(Path(path)) for name, path in files.items() if path}
+    limits = {"train": data.episodes or None, "held_out": data.held_out_episodes or None}
+    if config.objective == "grpo":
+        return _episodes(config, limits)
+    chats = partial(read_conversations, may_use_clbench=config.clbench.permission)
+    read = read_quizzes if config.objective == "meta" else chats
+    splits = {name: read(Path(path))[: limits[name]] for name, path in files.items() if path}
     if "train" in splits:
         return splits
     require(config.objective == "meta", "sft needs a file of examples: set data.train.")
-    train, tune = replace(config.recall, split="train"), replace(config.recall, split="tune")
+
+    def generated(name: str, settings: Recall, seed: int) -> list[Example]:
+        return [recall_quiz(settings, seed, n) for n in range(limits[name] or _GENERATED[name])]
+
     return {
-        "train": [recall_quiz(train, config.seed, n) for n in range(data.episodes)],
-        "held_out": [recall_quiz(tune, 0, n) for n in range(data.held_out_episodes)],
+        "train": generated("train", replace(config.recall, split="train"), config.seed),
+        "held_out": generated("held_out", replace(config.recall, split="tune"), 0),
     } | splits
+
+
+def _episodes(config: Training, limits: Mapping[str, int | None]) -> Splits:
+    """With the headline questions alone. No held-out episode is also trained on."""
+    data, benchmark = config.data, find_benchmark(config.data.benchmark)
+    require(
+        not benchmark.under_clbench_licence or config.clbench.permission,
+        f"{clbench.LICENCE} {clbench.PERMISSION}",
+    )
+    require(
+        bool(data.train) or not (benchmark.source or benchmark.name == "episodes"),
+        f"grpo needs episodes: set data.train to a file that {benchmark.name} reads.",
+    )
+
+    def load(name: str, file: str, settings: Training) -> list[Episode]:
+        limit = limits[name] or (None if file else _GENERATED[name])
+        episodes = []
+        for episode in benchmark.episodes(
+            Request(Path(file) if file else None, settings, config.seed, limit)
+        ):
+            require(not episode.error, episode.error)
+            if asked := tuple(q for q in episode.questions if q.category not in benchmark.apart):
+                episodes.append(Episode(episode.id, episode.turns, asked, task=episode.task))
+        require(bool(episodes), f"{file or benchmark.name} has no question to train on.")
+        return episodes
+
+    train = load("train", data.train, config)
+    if not (data.held_out or data.held_out_settings):
+        return {"train": train}
+    held_out = load(
+        "held_out", data.held_out or data.train, override(config, data.held_out_settings)
+    )
+    seen = set(map(_content, held_out))
+    unseen = [episode for episode in train if _content(episode) not in seen]
+    require(bool(unseen), "Every training episode is also held out. Hold out other ones.")
+    if shared := len(train) - len(unseen):
+        logging.getLogger(__name__).warning(
+            "%d held-out episodes are left out of training.", shared
+        )
+    return {"train": unseen, "held_out": held_out}
+
+
+def _content(episode: Episode) -> object:
+    return episode.turns or (episode.task and episode.task.cues)
+
+
+def texts_of(example: Example | Episode) -> Iterator[str]:
+    if isinstance(example, Episode):
+        yield from (f"{turn.speaker} {turn.text}" for turn in example.turns)
+        yield from (f"{question.text} {question.answer}" for question in example.questions)
+    else:
+        yield from (" ".join(record.values()) for part in example.values() for record in part)
 
 
 class Examples(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
@@ -72,6 +138,8 @@ def _decoded(stored: dict[str, dict[str, Sequence[bytes]]]) -> Example:
 
 def prepare_datasets(splits: Splits, folder: Path) -> dict[str, grain.MapDataset]:
     """Builds the data set in `folder`, unless it is already there."""
+    if isinstance(splits["train"][0], Episode):  # it may hold a tool, which no file can
+        return {name: grain.MapDataset.source(split) for name, split in splits.items()}
     builder, chatter = Examples(splits, folder), io.StringIO()
     with contextlib.redirect_stdout(chatter), contextlib.redirect_stderr(chatter):
         builder.download_and_prepare(
@@ -82,10 +150,8 @@ def prepare_datasets(splits: Splits, folder: Path) -> dict[str, grain.MapDataset
     }
 
 
-def batches(
-    dataset: grain.MapDataset, size: int, seed: int, encode: Callable[[Sequence[Example]], Any]
-) -> grain.DatasetIterator:
-    """Endless, and shuffled anew for each epoch."""
+def batches(dataset: grain.MapDataset, size: int, seed: int) -> grain.DatasetIterator:
+    """Endless lists of examples, shuffled anew for each epoch."""
     in_turn = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     examples = dataset.shuffle(seed).repeat().to_iter_dataset(in_turn)
-    return iter(examples.batch(size, batch_fn=encode))
+    return iter(examples.batch(size, batch_fn=list))

@@ -1,23 +1,30 @@
-"""Claiming the folder of a training run."""
+"""The folder of a training run."""
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from jaxmem.errors import require
 from jaxmem.evaluation.run_folder import require_same_run
 from jaxmem.host.files import exclusively, read_json_object, write_text
 from jaxmem.host.hub import local_fingerprint
-from jaxmem.settings import TOY, identify
+from jaxmem.rollout.agents import OF_THE_RUN, Settings
+from jaxmem.settings import TOY, identify, to_toml
 from jaxmem.training.config import Training
 
 FORMAT = 1
-_SCRATCH = ("checkpoints", "tfds", "toy", "tensorboard")
+_SCRATCH = ("checkpoints", "tfds", "toy", "tensorboard", "verdicts")
 _RESULTS = ("rule.safetensors", "settings.toml", "model")
-_FILES = ("metrics.jsonl", "held_out.jsonl", "start.safetensors")
-_MAY_CHANGE = ("steps", "micro_batch", "evaluate_every", "save_every", "tensorboard")
+_FILES = ("metrics.jsonl", "held_out.jsonl", "samples.jsonl", "curves.png", "start.safetensors")
+_MAY_CHANGE = (
+    *("steps", "evaluate_every", "save_every", "tensorboard"),
+    *("micro_batch", "episode_batch", "grpo.remat"),
+    *("judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens"),
+)
 
 
 @contextmanager
@@ -48,3 +55,12 @@ def claim(out: Path, config: Training) -> Iterator[None]:
             (out / "start.safetensors").unlink(missing_ok=True)
         write_text(path, json.dumps(header, indent=2))
         yield
+
+
+def write_settings(out: Path, config: Training, changes: Mapping[str, Any]) -> None:
+    """The trained agent's settings, for `eval --config`."""
+    names = (field.name for field in fields(Settings) if field.name not in OF_THE_RUN)
+    settings = Settings(**{name: getattr(config, name) for name in names} | dict(changes))
+    trained = config.learn.model or config.learn.adapter
+    model = "model/, beside this file" if trained else config.model
+    write_text(out / "settings.toml", f"# For the model {model}.\n{to_toml(settings)}")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxmem.errors import InputError
@@ -31,15 +32,12 @@ class Log:
             self._board = SummaryWriter(str(folder), purge_step=kept_steps + bool(kept_steps))
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        values = {name: np.asarray(x).item() for name, x in metrics.items()}
-        line = {"step": step} | {
-            name: x if math.isfinite(x) else None for name, x in values.items()
-        }
+        line = {"step": step} | {name: jax.tree.map(_plain, x) for name, x in metrics.items()}
         with self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
         if self._board is not None:
-            for name in values:
-                if line[name] is not None:
+            for name in metrics:
+                if isinstance(line[name], int | float):
                     self._board.add_scalar(name, line[name], step)
         self.lines.append(line)
         return line
@@ -47,3 +45,9 @@ class Log:
     def close(self) -> None:
         if self._board is not None:
             self._board.close()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    return number if math.isfinite(number := np.asarray(value).item()) else None

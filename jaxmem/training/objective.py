@@ -1,25 +1,59 @@
 """What the trainer needs of an objective."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jaxtyping import Array, Float
 
-from jaxmem.data.examples import Example
+from jaxmem.batching import take
 
-Trainable = dict[str, Any]
-"""A pytree for each name under `learn`."""
+Arrays = dict[str, Any]
+"""Pytrees by name: one for each rate under `learn`, and those that are kept beside them."""
 Metrics = dict[str, Float[Array, ""]]
-Measure = Callable[[Trainable, Any, Any, Array], Metrics]
-"""From the trainable and frozen arrays, one example and a key, to `loss` and other metrics."""
+Measure = Callable[[Arrays, Any, Any, Array], Metrics]
+"""From the arrays, `frozen`, one row of a batch and a key, to `loss` and other metrics."""
+
+
+class Drawn(NamedTuple):
+    """What one step learns from."""
+
+    batch: Any
+    """Arrays with a leading axis of rows."""
+    metrics: dict[str, float]
+    sample: dict[str, Any]
+    """Text for a person to read."""
 
 
 class Objective(NamedTuple):
-    trainable: Trainable
     frozen: Any
     """Arrays that the loss needs too. They are an argument, so `jit` does not bake them in."""
-    encode: Callable[[Sequence[Example]], Any]
-    """On the host: examples to arrays with a leading batch axis."""
+    draw: Callable[[Arrays, Sequence[Any], Array], Drawn]
+    """On the host: from examples to a batch."""
     measure: Measure
-    export: Callable[[Trainable], None] = lambda trainable: None
+    assess: Callable[[Arrays, Sequence[Any], Array], Iterator[Mapping[str, Any]]]
+    """The metrics of each held-out example."""
+    headline: str
+    """The metric that matters most."""
+    trainable: Arrays
+    """Apart from θ₀ and its adapter, which are the trainer's."""
+    kept: Arrays
+    """Not trained, but saved in each checkpoint."""
+    refresh: Callable[[Arrays, int], Arrays] = lambda arrays, steps_done: {}
+    """New values for any of `kept`."""
+    export: Callable[[Arrays], None] = lambda arrays: None
     """Writes what was learned, apart from the model."""
+
+
+def supervised(frozen: Any, encode: Callable[[Sequence[Any]], Any], measure: Measure) -> Objective:
+    """An objective whose batches do not depend on the model."""
+    compiled = jax.jit(measure)
+
+    def draw(arrays: Arrays, examples: Sequence[Any], key: Array) -> Drawn:
+        return Drawn(encode(examples), {}, {})
+
+    def assess(arrays: Arrays, examples: Sequence[Any], key: Array) -> Iterator[Metrics]:
+        for example in examples:
+            yield jax.device_get(compiled(arrays, frozen, take(encode([example]), 0), key))
+
+    return Objective(frozen, draw, measure, assess, "loss", {}, {})

@@ -10,14 +10,14 @@ from jaxtyping import Array, Bool
 from jaxmem.batching import bucket, take
 from jaxmem.data.examples import Example
 from jaxmem.errors import require
-from jaxmem.models.decoder import Decoder
 from jaxmem.models.forward import logits
 from jaxmem.text.template import MARK
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
+from jaxmem.training.base import Base
 from jaxmem.training.config import Training
 from jaxmem.training.datasets import Splits
-from jaxmem.training.objective import Metrics, Objective, Trainable
+from jaxmem.training.objective import Arrays, Metrics, Objective, supervised
 
 
 class Conversation(NamedTuple):
@@ -46,8 +46,8 @@ def encode_conversation(
     return ids, targets
 
 
-def measure(trainable: Trainable, frozen: None, example: Conversation, key: Array) -> Metrics:
-    scores = logits(trainable["model"], take(example.tokens, None))[0, :-1]
+def measure(arrays: Arrays, base: Base, example: Conversation, key: Array) -> Metrics:
+    scores = logits(base.current(arrays), take(example.tokens, None))[0, :-1]
     labels, learned = example.tokens.ids[1:], example.targets[1:]
     losses = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
     return {
@@ -57,10 +57,8 @@ def measure(trainable: Trainable, frozen: None, example: Conversation, key: Arra
 
 
 def sft_objective(
-    config: Training, model: Decoder, tokenizer: Tokenizer, splits: Splits, out: Path
+    config: Training, base: Base, tokenizer: Tokenizer, splits: Splits, out: Path
 ) -> Objective:
-    rates = config.learn.rates
-    require(list(rates) == ["model"], "sft trains the model alone: under learn, set only model.")
     for split, examples in splits.items():
         for number, example in enumerate(examples, 1):
             length = len(encode_conversation(tokenizer, example["messages"])[0])
@@ -76,4 +74,4 @@ def sft_objective(
         width = bucket(max(map(len, ids)), 64)
         return Conversation(Tokens.batch(ids, width), Tokens.batch(targets, width).ids > 0)
 
-    return Objective({"model": model}, None, encode, measure)
+    return supervised(base, encode, measure)

@@ -3,7 +3,6 @@
 import logging
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -15,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmem.batching import take
 from jaxmem.errors import require
 from jaxmem.host.hub import checkpoint_folder
 from jaxmem.host.progress import Report, silent
@@ -25,17 +23,21 @@ from jaxmem.models.toy import write_toy_checkpoint
 from jaxmem.rollout.agents import seed_key
 from jaxmem.settings import TOY
 from jaxmem.text.tokenizer import load_tokenizer
+from jaxmem.training.base import make_base, starting_arrays
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
-from jaxmem.training.datasets import Splits, batches, load_examples, prepare_datasets
+from jaxmem.training.curves import plot_curves
+from jaxmem.training.datasets import Splits, batches, load_examples, prepare_datasets, texts_of
 from jaxmem.training.folder import claim
+from jaxmem.training.grpo import grpo_objective
+from jaxmem.training.held_out import HeldOut
 from jaxmem.training.logs import Log
 from jaxmem.training.meta import meta_objective
-from jaxmem.training.objective import Objective, Trainable
+from jaxmem.training.objective import Arrays, Metrics, Objective
 from jaxmem.training.sft import sft_objective
 from jaxmem.training.update import TrainState, make_optimizer, update
 
-_OBJECTIVES = {"meta": meta_objective, "sft": sft_objective}
+_OBJECTIVES = {"meta": meta_objective, "sft": sft_objective, "grpo": grpo_objective}
 _log = logging.getLogger(__name__)
 
 
@@ -57,27 +59,34 @@ def train(
     splits = load_examples(config)
     with claim(out, config):
         report("loading the model", 0, 1)
-        base = _toy(config, splits, out) if config.model == TOY else config.model
-        model = load_model(base, "float32" if config.learn.model else config.dtype)
+        source = _toy(config, splits, out) if config.model == TOY else config.model
+        master = load_model(source, "float32" if config.learn.model else config.dtype)
         report("preparing", 0, 1)
-        objective = _OBJECTIVES[config.objective](config, model, load_tokenizer(base), splits, out)
+        base, tokenizer = make_base(config, master), load_tokenizer(source)
+        objective = _OBJECTIVES[config.objective](config, base, tokenizer, splits, out)
         datasets = prepare_datasets(splits, out / "tfds")
+        trainable, kept = starting_arrays(config, master, key)
+        objective = objective._replace(
+            trainable=objective.trainable | trainable, kept=objective.kept | kept
+        )
 
-        trainable, result = _optimise(config, objective, datasets, out, last, key, report)
+        arrays, result = _optimise(config, objective, datasets, out, last, key, report)
         report("exporting", 0, 1)
-        objective.export(trainable)
-        if "model" in trainable:
-            export_model(trainable["model"], checkpoint_folder(base, weights=False), out / "model")
+        objective.export(arrays)
+        if trainable:
+            exact = base.replace(
+                model=master if config.learn.model else load_model(source, "float32")
+            )
+            export_model(
+                exact.current(arrays), checkpoint_folder(source, weights=False), out / "model"
+            )
     return result
 
 
 def _toy(config: Training, splits: Splits, out: Path) -> Path:
     folder = out / TOY
     if not (folder / "model.safetensors").exists():
-        records = (
-            record for example in splits["train"] for part in example.values() for record in part
-        )
-        texts = (" ".join(record.values()) for record in records)
+        texts = (text for example in splits["train"] for text in texts_of(example))
         write_toy_checkpoint(folder, texts, config.seed)
     return folder
 
@@ -90,53 +99,48 @@ def _optimise(
     last: int,
     key: jax.Array,
     report: Report,
-) -> tuple[Trainable, dict[str, Any]]:
-    optimizer = make_optimizer(config)
-    take_step = jax.jit(partial(update, objective.measure, optimizer, config.micro_batch))
-    measure, began = jax.jit(objective.measure), time.monotonic()
-    data = batches(datasets["train"], config.batch, config.seed, objective.encode)
-    state = TrainState(objective.trainable, optimizer.init(objective.trainable), key, jnp.int32(0))
+) -> tuple[Arrays, dict[str, Any]]:
+    optimizer, trainable = make_optimizer(config), objective.trainable
+    take_update = jax.jit(partial(update, objective.measure, optimizer, config.micro_batch))
+    data = batches(datasets["train"], config.batch, config.seed)
+    state = TrainState(trainable, optimizer.init(trainable), key, jnp.int32(0), objective.kept)
     checkpoints = Checkpoints(out / "checkpoints")
     if step := checkpoints.step:
         state = checkpoints.restore(state, data)
 
     with (
         closing(Log(out / "metrics.jsonl", step, config.tensorboard)) as metrics,
-        closing(Log(out / "held_out.jsonl", step, config.tensorboard)) as held_out,
+        closing(Log(out / "held_out.jsonl", step, config.tensorboard)) as scores,
+        closing(Log(out / "samples.jsonl", step, tensorboard=False)) as samples,
         _deferred_signals() as signals,
     ):
-        began -= held_out.lines[-1]["seconds"] if held_out.lines else 0
+        held_out = HeldOut(objective, list(datasets.get("held_out", ())), key, scores)
 
         def evaluate_if_due() -> None:
-            done = held_out.lines and held_out.lines[-1]["step"] == step
-            if done or (step % config.evaluate_every and step != last):
-                return
-            each = []
-            for number in range(count := len(datasets.get("held_out", ()))):
-                if signals:
-                    return
-                report(f"evaluating step {step}", number, count)
-                example = take(objective.encode([datasets["held_out"][number]]), 0)
-                each.append(
-                    jax.device_get(measure(state.trainable, objective.frozen, example, key))
-                )
-            if each:
-                means = jax.tree.map(lambda *values: np.mean(values), *each)
-                held_out.add(step, means | {"seconds": time.monotonic() - began})
+            if step % config.evaluate_every == 0 or step == last:
+                held_out.evaluate(step, state.arrays, report, stopped=lambda: bool(signals))
+                plot_curves(out / "curves.png", metrics.lines, scores.lines)
 
         evaluate_if_due()
         stage = "training"
         while step < last and not signals:
             report(stage, step, last)
-            state, measured = take_step(state, objective.frozen, next(data))
+            state = state._replace(kept=state.kept | objective.refresh(state.arrays, step))
+            drawn = objective.draw(state.arrays, next(data), jax.random.fold_in(state.key, 2))
+            updates = []
+            for _ in range(config.optimizer.updates):
+                state, measured = take_update(state, objective.frozen, drawn.batch)
+                updates.append(jax.device_get(measured))
             step += 1
-            line = metrics.add(step, measured)
+            line = metrics.add(step, drawn.metrics | _over_updates(updates))
+            if drawn.sample:
+                samples.add(step, drawn.sample)
             if line["skipped"]:
                 _log.warning("Step %d was not finite, and was skipped.", step)
             else:
-                stage = f"training, loss {line['loss']:.3f}"
+                stage = f"training, {objective.headline} {line[objective.headline]:.3f}"
             require(
-                state.skips_in_a_row < config.optimizer.max_skips,
+                int(state.skips_in_a_row) < config.optimizer.max_skips,
                 f"{state.skips_in_a_row} steps in a row were not finite. Try lower learning rates, "
                 "in another --out. For Adam inside a write, use jaxmem.memory.sgd:adam.",
             )
@@ -148,7 +152,12 @@ def _optimise(
         if signals:
             _log.warning("Stopped after step %d. Run the same command again to resume.", step)
     skipped = sum(line["skipped"] for line in metrics.lines)
-    return state.trainable, {"step": step, "skipped": skipped, "held_out": held_out.lines}
+    return state.arrays, {"step": step, "skipped": skipped, "held_out": scores.lines}
+
+
+def _over_updates(updates: list[Metrics]) -> dict[str, Any]:
+    means = jax.tree.map(lambda *values: np.mean(values), *updates)
+    return means | {"skipped": means["skipped"] > 0}
 
 
 @contextmanager

@@ -9,14 +9,20 @@ from jaxtyping import Array, Int
 
 from jaxmem.batching import in_batches, select, take
 from jaxmem.training.config import Training
-from jaxmem.training.objective import Measure, Metrics, Trainable
+from jaxmem.training.objective import Arrays, Measure, Metrics
 
 
 class TrainState(NamedTuple):
-    trainable: Trainable
+    trainable: Arrays
     optimizer_state: optax.OptState
     key: Array
     skips_in_a_row: Int[Array, ""]
+    kept: Arrays
+    """Not trained, but saved with the rest."""
+
+    @property
+    def arrays(self) -> Arrays:
+        return self.kept | self.trainable
 
 
 def make_optimizer(config: Training) -> optax.GradientTransformation:
@@ -25,7 +31,8 @@ def make_optimizer(config: Training) -> optax.GradientTransformation:
     decay = optax.cosine_decay_schedule(1.0, config.steps, settings.final_share)
 
     def adamw(peak: float) -> optax.GradientTransformation:
-        def rate(step: Array) -> Array:
+        def rate(updates: Array) -> Array:
+            step = updates // settings.updates
             return peak * jnp.minimum((step + 1) / (settings.warmup_steps + 1), 1) * decay(step)
 
         return optax.chain(
@@ -38,12 +45,12 @@ def make_optimizer(config: Training) -> optax.GradientTransformation:
 
 
 def mean_gradient(
-    measure: Measure, micro_batch: int, trainable: Trainable, frozen: Any, batch: Any, key: Array
-) -> tuple[Trainable, Metrics]:
+    measure: Measure, micro_batch: int, trainable: Arrays, frozen: Any, batch: Any, key: Array
+) -> tuple[Arrays, Metrics]:
     """The gradient of the loss, and the metrics, each as a mean over the batch's examples."""
     count = len(jax.tree.leaves(batch)[0])
 
-    def share(trainable: Trainable, examples: Any, numbers: Array) -> tuple[Array, Metrics]:
+    def share(trainable: Arrays, examples: Any, numbers: Array) -> tuple[Array, Metrics]:
         def one(example: Any, number: Array) -> Metrics:
             return measure(trainable, frozen, example, jax.random.fold_in(key, number))
 
@@ -54,7 +61,7 @@ def mean_gradient(
         shares = jax.tree.map(lambda x: x.sum() / count, metrics)
         return shares["loss"], shares
 
-    def add(total: Trainable, inputs: tuple[Any, Array]) -> tuple[Trainable, Metrics]:
+    def add(total: Arrays, inputs: tuple[Any, Array]) -> tuple[Arrays, Metrics]:
         gradient, shares = jax.grad(share, has_aux=True)(trainable, *inputs)
         return jax.tree.map(jnp.add, total, gradient), shares
 
@@ -73,14 +80,18 @@ def update(
 ) -> tuple[TrainState, Metrics]:
     """A step that is not finite changes neither the parameters nor the optimiser."""
     key, step_key = jax.random.split(state.key)
+
+    def with_kept(trainable: Arrays, *rest: Any) -> Metrics:
+        return measure(state.kept | trainable, *rest)
+
     gradient, metrics = mean_gradient(
-        measure, micro_batch, state.trainable, frozen, batch, step_key
+        with_kept, micro_batch, state.trainable, frozen, batch, step_key
     )
     steps, optimizer_state = optimizer.update(gradient, state.optimizer_state, state.trainable)
     norm = optax.tree.norm(gradient)
     finite = jnp.isfinite(metrics["loss"] + norm + optax.tree.norm(steps))
     taken = TrainState(
-        optax.apply_updates(state.trainable, steps), optimizer_state, key, jnp.int32(0)
+        optax.apply_updates(state.trainable, steps), optimizer_state, key, jnp.int32(0), state.kept
     )
     skipped = state._replace(key=key, skips_in_a_row=state.skips_in_a_row + 1)
     return select(finite, taken, skipped), metrics | {"gradient_norm": norm, "skipped": ~finite}

@@ -102,7 +102,7 @@ def test_micro_batches_give_the_mean_gradient(micro_batch):
 
 def test_a_step_that_is_not_finite_changes_only_the_key_and_the_count():
     optimizer, w = optax.adam(0.1), {"w": jnp.float32(0.5)}
-    state = TrainState(w, optimizer.init(w), jax.random.key(0), jnp.int32(0))
+    state = TrainState(w, optimizer.init(w), jax.random.key(0), jnp.int32(0), {})
     skipped, metrics = update(squared_error, optimizer, 1, state, None, jnp.array([1, jnp.nan]))
     assert metrics["skipped"] and skipped.skips_in_a_row == 1 and skipped.key != state.key
     assert_close(skipped[:2], state[:2], 0)

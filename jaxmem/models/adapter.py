@@ -1,0 +1,109 @@
+"""An outer adapter: a slow, trained, low-rank change to θ₀. Every episode's Δ goes on top of it.
+
+    W′ = W + (α / r) (A B − A₀ B₀)
+
+So W′ is W at the start, whatever A₀ and B₀ are, and the trained change has rank 2r at most.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxmem.batching import take
+from jaxmem.errors import require, require_positive, unknown
+from jaxmem.models.attention import at_least_float32
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.fast_weights import LowRank
+from jaxmem.models.layers import PROJECTIONS, projection_shape
+
+Factors = dict[str, LowRank]
+"""For each projection, A and B with a leading axis of layers."""
+Matrix = Float[Array, "inputs outputs"]
+
+_dot = partial(jnp.matmul, precision="highest")
+
+
+def singular_factors(w: Matrix, which: slice) -> LowRank:
+    """A = U √Σ and B = √Σ Vᵀ, for some of the singular values, which come largest first."""
+    u, values, vt = jnp.linalg.svd(w, full_matrices=False)
+    roots = jnp.sqrt(values[which])
+    return LowRank(u[:, which] * roots, roots[:, None] * vt[which])
+
+
+def geometric_part(w: Matrix, rank: int, sparsity: float) -> Matrix:
+    """GeoRA's (arXiv 2601.09361): the entries that are small in W, or in its principal part."""
+
+    def smallest(x: Array) -> Array:
+        return jnp.abs(x) <= jnp.quantile(jnp.abs(x), sparsity)
+
+    return w * (smallest(_dot(*singular_factors(w, slice(rank)))) | smallest(w))
+
+
+@dataclass(frozen=True)
+class Adapter:
+    start: Literal["lora", "pissa", "milora", "geora"] = "lora"
+    rank: int = 16
+    alpha: float = 32.0
+    sparsity: float = 0.2
+    """GeoRA's ρ."""
+    projections: tuple[str, ...] = tuple(PROJECTIONS)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rank", "alpha")
+        require(0 < self.sparsity <= 1, "sparsity must be above 0 and at most 1.")
+        require(bool(self.projections), "projections must name at least one.")
+        for name in set(self.projections) - set(PROJECTIONS):
+            raise unknown("projection", name, PROJECTIONS)
+
+    def factors(self, w: Matrix, key: Array) -> LowRank:
+        """A₀ and B₀ of one matrix."""
+        (inputs, outputs), rank = w.shape, self.rank
+        if self.start == "lora":
+            a = jax.random.normal(key, (inputs, rank), w.dtype) * inputs**-0.5
+            return LowRank(a, jnp.zeros((rank, outputs), w.dtype))
+        if self.start == "geora":
+            w = geometric_part(w, rank, self.sparsity)
+        return singular_factors(w, slice(-rank, None) if self.start == "milora" else slice(rank))
+
+    def init(self, model: Decoder, key: Array) -> Factors:
+        def of_layers(name: str, key: Array) -> LowRank:
+            shape = projection_shape(model.config, name)
+            require(
+                self.rank <= min(shape),
+                f"adapter.rank must be at most {min(shape)}, the size of the projection {name}.",
+            )
+            runs = [run.params.projections[name].weight[...] for run in model.runs]
+            weights = jnp.concatenate([w.reshape(-1, *shape) for w in runs])
+            keys = jax.random.split(key, len(weights))
+            return jax.lax.map(
+                lambda x: self.factors(at_least_float32(x[0]), x[1]), (weights, keys)
+            )
+
+        keys = dict(zip(PROJECTIONS, jax.random.split(key, len(PROJECTIONS)), strict=True))
+        return {name: of_layers(name, keys[name]) for name in self.projections}
+
+    def change(self, now: LowRank, start: LowRank) -> Matrix:
+        """(α / r) (A B − A₀ B₀), in a form that subtracts no two large products."""
+        moved = _dot(now.a - start.a, now.b) + _dot(start.a, now.b - start.b)
+        return self.alpha / self.rank * moved
+
+    def merged(self, model: Decoder, now: Factors, start: Factors) -> Decoder:
+        """The sum is taken in float32, and only then rounded to the model's type."""
+        changes = {}
+        for run in model.runs:
+            layers = slice(run.layers.start, run.layers.stop)
+            for name in now:
+                weight = run.params.projections[name].weight
+                changes[id(weight)] = self.change(*take((now[name], start[name]), layers))
+
+        def changed(param: nnx.Param) -> nnx.Param:
+            if (change := changes.get(id(param))) is None:
+                return param
+            return jax.tree.map(lambda w: (w + change.reshape(w.shape)).astype(w.dtype), param)
+
+        return jax.tree.map(changed, model, is_leaf=lambda x: isinstance(x, nnx.Param))

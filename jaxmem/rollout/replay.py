@@ -1,0 +1,157 @@
+"""Scoring an episode again: each token under θ₀+Δ_t, with the Δ of the step that sampled it.
+
+No Δ is stored. It is a function of θ₀ and of what the episode wrote, so the writes are run again.
+"""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Literal, NamedTuple
+
+import jax
+from jaxtyping import Array, Bool, Float
+
+from jaxmem.batching import map_batches, run_if, take
+from jaxmem.memory.rule import MemoryState, write
+from jaxmem.memory.unrolling import EXACT, Unrolling
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.forward import forward
+from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.episode import Step, Trajectory, lesson_of
+from jaxmem.rollout.extraction import Action
+from jaxmem.rollout.params import Params
+from jaxmem.sampling.constraints import Constraint
+from jaxmem.sampling.sampler import Sampler
+from jaxmem.sampling.score import Scores, score
+from jaxmem.tokens import Tokens
+
+Kind = Literal["extraction", "summary", "action", "answer"]
+
+
+class Replayed(NamedTuple):
+    """The tokens of one kind, shaped as in the trajectory. All are 0 where none was chosen."""
+
+    chosen: Bool[Array, "*tokens"]
+    sampled: Float[Array, "*tokens"]
+    """Log-probabilities, as they were when the tokens were drawn."""
+    log_probs: Float[Array, "*tokens"]
+    """As they are now. Only these have a gradient."""
+    reference: Float[Array, "*tokens"]
+    """Under the reference model, with the same Δ."""
+    entropies: Float[Array, "*tokens"]
+
+
+class _Setting(NamedTuple):
+    """All that tokens of one kind were sampled under, apart from their prompts and θ₀."""
+
+    head: Tokens
+    constraint: Constraint
+    sampler: Sampler
+    fast_weights: FastWeights
+    batch: int = 1
+
+
+def actions_of(trajectory: Trajectory) -> dict[Kind, Action]:
+    steps = trajectory.steps
+    actions: dict[Kind, Action | None] = {
+        "extraction": steps.extraction,
+        "summary": steps.summary,
+        "action": steps.action,
+        "answer": trajectory.answers,
+    }
+    return {kind: action for kind, action in actions.items() if action is not None}
+
+
+def _settings(
+    agent: Agent, params: Params, delta: FastWeights, prefix: Tokens
+) -> dict[Kind, _Setting]:
+    reading, acting, answering = agent.reading, agent.reading.acting, agent.answering
+    actor, summariser = params.actor, params.summariser
+    acts_under = delta if acting.under_fast_weights else {}
+    answers_under = {} if agent.evidence else delta
+    settings: dict[Kind, _Setting] = {
+        "action": _Setting(actor.template.head, actor.stop, acting.sampler, acts_under),
+        "answer": _Setting(prefix, params.stop, answering.sampler, answers_under, answering.batch),
+    }
+    if summary := reading.summary:
+        head = summariser.template.head
+        settings["summary"] = _Setting(head, summariser.stop, summary.sampler, delta)
+    if (extraction := reading.extraction) and params.extractor:
+        (template, grammar), under = (
+            params.extractor,
+            delta if extraction.under_fast_weights else {},
+        )
+        settings["extraction"] = _Setting(
+            template.head, grammar, extraction.sampler, under, extraction.batch
+        )
+    return settings
+
+
+def _replay_action(
+    model: Decoder, reference: Decoder | None, remat: bool, setting: _Setting, action: Action
+) -> Replayed:
+    chosen = action.generation.chosen
+
+    def scores(model: Decoder, delta: FastWeights, action: Action) -> Scores:
+        under = partial(
+            score,
+            model,
+            constraint=setting.constraint,
+            sampler=setting.sampler,
+            fast_weights=delta,
+            prefix=forward(model, take(setting.head, None), delta, remat=remat).cache,
+            remat=remat,
+        )
+        return map_batches(lambda rows: under(*rows), action, chosen.any(1), setting.batch)
+
+    def under(model: Decoder, delta: FastWeights) -> Scores:
+        return run_if(chosen.any(), partial(scores, model, delta), action)
+
+    now = under(model, setting.fast_weights)
+    before = (
+        now if reference is None else under(reference, jax.lax.stop_gradient(setting.fast_weights))
+    )
+    constant = jax.lax.stop_gradient(before.log_probs)
+    return Replayed(chosen, action.generation.log_probs, now.log_probs, constant, now.entropies)
+
+
+def replay(
+    agent: Agent,
+    params: Params,
+    trajectory: Trajectory,
+    *,
+    kinds: Collection[Kind] | None = None,
+    reference: Decoder | None = None,
+    through_writes: Unrolling | None = None,
+    remat: bool = False,
+) -> dict[Kind, Replayed]:
+    """The tokens of one episode, scored under `params`.
+
+    Args:
+        kinds: which to score. The default is all that the episode has.
+        through_writes: how the gradient passes through Δ. Without it Δ is a constant, as in TMEM.
+        remat: keep each layer's input alone for the backward pass.
+    """
+    rule, unrolling = agent.reading.rule, through_writes or EXACT
+    writer = params if through_writes else jax.lax.stop_gradient(params)
+    wanted = [kind for kind in actions_of(trajectory) if kinds is None or kind in kinds]
+    replay_action = partial(_replay_action, params.model, reference, remat)
+
+    def replayed(memory: MemoryState, actions: dict[Kind, Action]) -> dict[Kind, Replayed]:
+        settings = _settings(agent, params, memory.fast_weights, trajectory.prefix)
+        return {
+            kind: replay_action(settings[kind], actions[kind]) for kind in wanted if kind in actions
+        }
+
+    def step(memory: MemoryState, record: Step) -> tuple[MemoryState, dict[Kind, Replayed]]:
+        actions = actions_of(trajectory._replace(steps=record))
+        del actions["answer"]
+        scored = replayed(memory, actions)
+        if rule is not None:
+            lesson = lesson_of(writer, record)
+            memory, _ = write(rule, writer.model, writer.rule, memory, lesson, unrolling)
+        return memory, scored
+
+    empty = rule.init(writer.model, writer.rule) if rule else MemoryState({})
+    memory, of_steps = unrolling.scan(step, empty, trajectory.steps)
+    return of_steps | replayed(memory, {"answer": trajectory.answers})

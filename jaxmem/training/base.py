@@ -1,0 +1,38 @@
+"""θ₀ during training: float32 master weights or an adapter, over a model in the compute type."""
+
+import jax
+from flax import struct
+from jaxtyping import Array
+
+from jaxmem.models.adapter import Adapter
+from jaxmem.models.checkpoint import resolve_dtype
+from jaxmem.models.decoder import Decoder
+from jaxmem.training.config import Training
+from jaxmem.training.objective import Arrays
+
+
+class Base(struct.PyTreeNode):
+    model: Decoder
+    """As it starts, in the type that products are computed in."""
+    adapter: Adapter = struct.field(pytree_node=False)
+
+    def current(self, arrays: Arrays) -> Decoder:
+        """θ₀ as it is now, in the same type. Its gradient reaches the arrays in float32."""
+        if "model" in arrays:
+            return jax.tree.map(lambda x, like: x.astype(like.dtype), arrays["model"], self.model)
+        if "adapter" in arrays:
+            return self.adapter.merged(self.model, arrays["adapter"], arrays["adapter_start"])
+        return self.model
+
+
+def make_base(config: Training, master: Decoder) -> Base:
+    dtype = resolve_dtype(config.dtype)
+    return Base(jax.tree.map(lambda x: x.astype(dtype), master), config.adapter)
+
+
+def starting_arrays(config: Training, master: Decoder, key: Array) -> tuple[Arrays, Arrays]:
+    """What is trained of θ₀, and what is kept beside it."""
+    if config.learn.adapter:
+        factors = config.adapter.init(master, key)
+        return {"adapter": factors}, {"adapter_start": factors}
+    return {"model": master} if config.learn.model else {}, {}

@@ -1,0 +1,56 @@
+"""The formulas of GRPO (Shao et al., arXiv 2402.03300)."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmem.rollout.replay import Replayed
+
+Aggregation = Literal["token", "sequence", "sum"]
+
+
+def group_advantages(rewards: Float[Array, "*groups group"]) -> Float[Array, "*groups group"]:
+    """A = (R − mean R) / (std R + 1e-6). A reward of NaN is missing: it has no part, and A = 0."""
+    # Measured from their best, equal rewards are exactly 0, and rounding gives them no advantage.
+    rewards -= jnp.nanmax(rewards, -1, keepdims=True)
+    spread = jnp.nanstd(rewards, -1, ddof=1, keepdims=True)
+    return jnp.nan_to_num((rewards - jnp.nanmean(rewards, -1, keepdims=True)) / (spread + 1e-6))
+
+
+def token_weights(counts: Int[Array, "rollouts"], how: Aggregation) -> Float[Array, "rollouts"]:
+    """What each token of a rollout weighs, in a loss that is a mean over the rollouts."""
+    lengths = {"token": counts.mean(), "sequence": counts, "sum": jnp.ones(())}[how]
+    return jnp.ones(counts.shape) / jnp.maximum(lengths, 1)
+
+
+def clipped_surrogate(ratio: Array, advantage: Array, clip: float) -> Array:
+    """min(ρ A, clip(ρ, 1 − ε, 1 + ε) A)"""
+    return jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
+
+
+def kl_estimate(log_probs: Array, reference: Array) -> Array:
+    """q/p − 1 − log(q/p): never negative, and its mean over samples of p is KL(p ‖ q)."""
+    return jnp.expm1(reference - log_probs) - (reference - log_probs)
+
+
+def token_sums(
+    replayed: Iterable[Replayed], advantage: Array, clip: float, kl: float
+) -> dict[str, Array]:
+    """The loss and its diagnostics, each summed over the chosen tokens of one rollout."""
+
+    def sums(tokens: Replayed) -> dict[str, Array]:
+        ratio = jnp.exp(tokens.log_probs - tokens.sampled)
+        gain = clipped_surrogate(ratio, advantage, clip)
+        divergence = kl_estimate(tokens.log_probs, tokens.reference)
+        terms = {
+            "loss": kl * divergence - gain if kl else -gain,
+            "kl": divergence,
+            "entropy": tokens.entropies,
+            "clipped": jnp.sign(advantage) * (ratio - 1) > clip,
+        }
+        return {name: x.sum(where=tokens.chosen) for name, x in terms.items()}
+
+    return jax.tree.map(lambda *values: sum(values), *map(sums, replayed))
