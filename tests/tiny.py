@@ -28,6 +28,17 @@ CONFIG = {
     "num_key_value_heads": 2,
     "eos_token_id": 0,
 }
+QWEN3_4B = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
 # Short prompts and small shapes, so that an episode takes a moment.
 SETTINGS = [
     "context_budget=64",

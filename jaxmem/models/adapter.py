@@ -39,7 +39,7 @@ def geometric_part(w: Matrix, rank: int, sparsity: float) -> Matrix:
     """GeoRA's (arXiv 2601.09361): the entries that are small in W, or in its principal part."""
 
     def smallest(x: Array) -> Array:
-        return jnp.abs(x) <= jnp.quantile(jnp.abs(x), sparsity)
+        return jnp.abs(x) <= jnp.quantile(jnp.abs(x), float(sparsity))
 
     return w * (smallest(_dot(*singular_factors(w, slice(rank)))) | smallest(w))
 

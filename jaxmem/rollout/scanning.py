@@ -101,7 +101,9 @@ def _advance(
     states, segments = jax.tree.map(lambda *xs: jnp.stack(_widened(xs)), *full)
     states, steps = _read_group(reading, params, states, segments)
     leaves, structure = jax.tree.flatten((states, jax.device_get(steps)))
-    return [structure.unflatten(each) for each in zip(*leaves, strict=True)][: len(inputs)]
+    return [jax.tree.unflatten(structure, each) for each in zip(*leaves, strict=True)][
+        : len(inputs)
+    ]
 
 
 @partial(jax.jit, static_argnames="reading")

@@ -239,8 +239,7 @@ def test_a_fifth_of_the_neurons_are_always_left(model, params):
 
 
 def test_the_default_state_is_under_a_gigabyte_at_qwen3_4b_shapes():
-    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
-    config = decoder_config(tiny.CONFIG | sizes)
+    config = decoder_config(tiny.QWEN3_4B)
     model = jax.eval_shape(lambda: random_model(config, jax.random.key(0), jnp.bfloat16))
     state = jax.eval_shape(lambda model: Graft().init(model, None), model)
     assert round(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) / 1e6) == 386

@@ -15,6 +15,7 @@ from jaxmem.models.config import decoder_config
 from jaxmem.models.decoder import random_model
 from jaxmem.models.forward import forward
 from jaxmem.tokens import Tokens
+from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 REFERENCES = ROOT / "tests/references"
@@ -142,10 +143,7 @@ def test_other_types_and_missing_folders_are_refused(tmp_path):
 
 
 def test_qwen3_4b_has_its_published_size():
-    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-    rest = {"model_type": "qwen3", "vocab_size": 151_936, "tie_word_embeddings": True}
-    config = decoder_config(sizes | heads | rest)
+    config = decoder_config(tiny.QWEN3_4B)
     model = jax.eval_shape(lambda: random_model(config, jax.random.key(0), jnp.bfloat16))
     assert round(sum(x.size for x in jax.tree.leaves(model)) / 1e9, 2) == 4.02
     hidden = jax.eval_shape(lambda m: forward(m, Tokens.empty(1, 12_288), {}).hidden, model)
