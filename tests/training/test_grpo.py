@@ -111,7 +111,7 @@ def test_the_papers_configuration_traces_at_qwen3_4b_shapes(tokenizer):
     config = jaxmem.override(jaxmem.Training(), [], EXPERIMENTS / "paper/grpo_4b.toml")
     agent = sampling_with(jaxmem.make_agent(config.grpo.agent, config), Sampler(1))
     key, rollouts = jax.random.key(0), (config.batch, config.grpo.group)
-    [segment] = stream_segments([[5] * 12_288] * 10, agent.reading.shape, 10)
+    [segment] = stream_segments([[5] * 12_288] * 9, agent.reading.shape, 10)
 
     def step(master):
         base, optimizer = make_base(config, master), make_optimizer(config)

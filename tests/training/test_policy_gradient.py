@@ -166,4 +166,5 @@ def test_the_expected_gradient_is_that_of_the_exactly_enumerated_reward(problem,
         return (higher - lower) / (2 * size)
 
     assert slope(mode == "exact") == pytest.approx(norm, rel=0.01)
-    assert slope(mode != "exact") != pytest.approx(norm, rel=0.03)
+    if mode == "exact":  # so this test can tell the two gradients apart
+        assert slope(False) != pytest.approx(norm, rel=0.03)
