@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 from contextlib import suppress
@@ -31,6 +32,15 @@ def _own_cache(tmp_path_factory):
         # No test downloads a data set, so each source is refused as if it were unreachable.
         patch.setattr("jaxmem.evaluation.benchmarks.fetch", _unreachable)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _room_to_compile():
+    """Each compiled program maps memory. Linux allows 65,530 maps, and past that XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def _unreachable(source, report):

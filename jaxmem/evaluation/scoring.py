@@ -59,8 +59,7 @@ def judged_rows(
     """`judged` is 1 or 0, or None where the judge failed. An empty prediction is wrong."""
     judged = []
     for number, row in enumerate(rows):
-        if number % 16 == 0:
-            report("judging", number, len(rows))
+        report("judging", number, len(rows))
         checks = benchmark.checks(row["prediction"], questions[row["id"]])
         judged.append(row | {"judged": judge(checks) if row["prediction"].strip() else 0.0})
     return judged

@@ -29,8 +29,7 @@ class HeldOut:
         for number in range(count):
             if stopped():
                 return
-            if number % max(count // 8, 1) == 0:
-                report(f"evaluating step {step}", number, count)
+            report(f"evaluating step {step}", number, count)
             each.append(next(results))
         means = {name: _mean([row[name] for row in each]) for name in (headline, *each[0])}
         scores = np.array([row[headline] for row in each], float)

@@ -101,7 +101,7 @@ def test_a_group_of_tasks_equals_each_alone_and_an_empty_action_closes_its_cue(r
     mute = window.params._replace(
         actor=actor._replace(stop=StopAt(jnp.ones_like(actor.stop.stops)))
     )
-    state, (steps, _) = run(segments[0], mute)
+    state, (steps, *_) = run(segments[0], mute)
     assert steps.action.prompts.mask.any((1, 2)).tolist() == [True, False, True, False]
     assert not state.actions.mask.any() and not state.context.real.any()
 

@@ -108,7 +108,7 @@ def test_a_text_agent_trains_on_search_in_bfloat16_over_float32_weights(grpo, tm
 
 @pytest.mark.slow
 def test_the_papers_configuration_traces_at_qwen3_4b_shapes(tokenizer):
-    config = jaxmem.override(jaxmem.Training(), [], EXPERIMENTS / "paper/grpo_4b.toml")
+    config = jaxmem.override(jaxmem.Training(), [], EXPERIMENTS / "grpo_qwen3_4b.toml")
     agent = sampling_with(jaxmem.make_agent(config.grpo.agent, config), Sampler(1))
     key, rollouts = jax.random.key(0), (config.batch, config.grpo.group)
     [segment] = stream_segments([[5] * 12_288] * 9, agent.reading.shape, 10)
