@@ -89,7 +89,7 @@ def test_the_scan_equals_a_plain_python_loop(reader, name):
     if name == "weights":
         memory, context = consolidate(memory), []
 
-    state, (steps, _) = run(reader(name), spans)
+    state, (steps, *_) = run(reader(name), spans)
     assert steps.triggered.tolist() == [False, True, True, name == "weights"]
     assert [
         take(steps.pairs.answers, i).to_lists() for i in np.flatnonzero(steps.triggered)
@@ -177,7 +177,7 @@ def test_an_empty_extraction_leaves_delta_unchanged(reader):
 def test_the_papers_mode_samples_under_delta_with_the_task_and_earlier_pairs(reader):
     tmem, task = reader("tmem", *PAPER), [60, 61, 62]
     spans, (template, grammar) = source(0, [60, 64, 50]), tmem.params.extractor
-    _, (steps, _) = run(tmem, spans, Tokens.of(task))
+    _, (steps, *_) = run(tmem, spans, Tokens.of(task))
     prompt = take(steps.extraction.prompts, 2).to_lists()[0]
     questions, answers = (take(half, 1).to_lists() for half in steps.pairs[:2])
     lines = [
