@@ -76,7 +76,8 @@ def imported(name: str) -> Any:
 
 
 def _name(function: Any) -> str:
-    module, name = function.__module__, getattr(function, "__name__", type(function).__name__)
+    module = getattr(function, "__module__", None) or "__main__"  # `exec` leaves a function none
+    name = getattr(function, "__name__", type(function).__name__)
     package = module.partition(".")[0]
     exported = getattr(sys.modules.get(package), name, None) is function
     return f"{package if exported else module}:{name}"

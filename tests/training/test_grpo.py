@@ -98,6 +98,7 @@ def test_a_text_agent_trains_on_search_in_bfloat16_over_float32_weights(grpo, tm
     config = grpo(
         *("grpo.agent=summary", "data.benchmark=search", f"data.train={data}", "micro_batch=2"),
         *("search.objectives=2", "search.turns=4", "dtype=bfloat16", "learn.model=1e-5"),
+        "grpo.group=4",
     )
     assert jaxmem.train(config, tmp_path / "run", steps=2)["skipped"] == 0
     assert len(lines(tmp_path / "run/samples.jsonl")[0]["best"]["actions"]) == 4
