@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+import warnings
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,6 +11,7 @@ import jax
 import pytest
 
 import jaxmem
+from jaxmem.host.hub import DEFAULT_MODEL, checkpoint_folder
 from tests import tiny
 
 hypothesis.settings.register_profile(
@@ -79,6 +81,26 @@ def public_data():
     if "JAXMEM_DATA" not in os.environ or not folder.is_dir():
         pytest.skip("JAXMEM_DATA does not name a folder of public data")
     return folder.parent
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The smallest SmolLM2 that the hub will give. With neither, the test fails."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        checkpoint_folder(name, weights=True)
+    except jaxmem.InputError as error:
+        warnings.warn(f"Testing on {DEFAULT_MODEL}. {error}", stacklevel=1)
+        return DEFAULT_MODEL
+    return name
+
+
+@pytest.fixture(scope="session")
+def referenced_model(real_model):
+    """The real model that has committed references."""
+    if real_model == DEFAULT_MODEL:
+        pytest.skip("SmolLM2-135M-Instruct cannot be downloaded")
+    return real_model
 
 
 @pytest.fixture

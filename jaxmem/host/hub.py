@@ -1,7 +1,9 @@
 """Finding a checkpoint: a local folder, or a Hugging Face id to download."""
 
 import hashlib
-from functools import cache, partialmethod
+import logging
+from contextlib import suppress
+from functools import cache, partial, partialmethod
 from pathlib import Path
 
 from jaxmem.errors import InputError, require
@@ -29,18 +31,27 @@ def checkpoint_folder(model: str | Path, *, weights: bool, revision: str | None 
         __init__ = partialmethod(tqdm.__init__, delay=2)
 
     patterns = TEXT_FILES + (_WEIGHT_FILES if weights else [])
+    find = partial(
+        snapshot_download, str(model), revision=revision, allow_patterns=patterns, tqdm_class=Late
+    )
     try:
-        return Path(
-            snapshot_download(
-                str(model), revision=revision, allow_patterns=patterns, tqdm_class=Late
-            )
-        )
+        return Path(find())
     except Exception as error:  # the hub's client and its HTTP library share no base class
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        with suppress(Exception):
+            folder = Path(find(local_files_only=True))
+            if any(folder.glob(_WEIGHT_FILES[0] if weights else "config.json")):
+                _warn_once(f"{model} could not be updated, so {folder.name[:8]} is used: {reason}")
+                return folder
         raise InputError(
             f"{str(model)!r} is neither a folder nor a Hugging Face model that could be "
             f"downloaded: {reason}"
         ) from error
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
 def local_fingerprint(model: str | Path) -> str | None:

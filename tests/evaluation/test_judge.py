@@ -138,9 +138,8 @@ def test_a_local_judge_gives_the_likelier_word(checkpoint, model, tokenizer, tmp
 
 
 @pytest.mark.peers
-def test_a_real_server_gives_verdicts(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    folder = str(checkpoint_folder(name, weights=True))
+def test_a_real_server_gives_verdicts(real_model, tmp_path):
+    folder = str(checkpoint_folder(real_model, weights=True))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--device", "cpu"]

@@ -246,12 +246,11 @@ def test_the_default_state_is_under_a_gigabyte_at_qwen3_4b_shapes():
 
 
 @pytest.mark.real_model
-def test_a_real_model_recalls_64_facts_from_its_weights(tmp_path):
+def test_a_real_model_recalls_64_facts_from_its_weights(real_model, tmp_path):
     settings = jaxmem.override(jaxmem.Settings(), ["recall.facts=64", "answering.max_tokens=6"])
     results = jaxmem.evaluate(
-        "recall", tmp_path, model="HuggingFaceTB/SmolLM2-135M-Instruct", agents=["weights"],
-        settings=settings,
-    )["agents"]["weights"]  # fmt: skip
+        "recall", tmp_path, model=real_model, agents=["weights"], settings=settings
+    )["agents"]["weights"]
     recalled = {c["name"]: c["contains"] for c in results["categories"].values()}
     assert recalled["as written"] >= 90 and recalled["reworded"] >= 60, recalled
     assert results["groups"]["as written, write 1"]["contains"] >= 80

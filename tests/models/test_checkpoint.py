@@ -20,7 +20,6 @@ from tests import tiny
 ROOT = Path(__file__).parents[2]
 REFERENCES = ROOT / "tests/references"
 FAMILIES = ["llama", "llama3", "qwen2", "qwen3"]
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def gap_to_transformers(model, folder, length=None):
@@ -57,13 +56,13 @@ def test_logits_match_transformers(family, scan_layers, length):
 
 
 @pytest.mark.real_model
-def test_real_logits_match_transformers():
-    model = jaxmem.load_model(SMOL, "float32")
+def test_real_logits_match_transformers(referenced_model):
+    model = jaxmem.load_model(referenced_model, "float32")
     assert gap_to_transformers(model, REFERENCES / "smollm2-135m") < 1e-3
 
 
 @pytest.mark.peers
-def test_the_script_reproduces_the_committed_references(tmp_path):
+def test_the_script_reproduces_the_committed_references(referenced_model, tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts/make_references.py", tmp_path], check=True)
     for name in [*FAMILIES, "smollm2-135m"]:
         new, old = (load_file(f / name / "expected.safetensors") for f in (tmp_path, REFERENCES))

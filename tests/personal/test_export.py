@@ -65,22 +65,21 @@ def test_peft_gives_our_logits(rule, new_memory, files, checkpoint, model, token
 
 @pytest.mark.peers
 @pytest.mark.parametrize("rule", ["graft", "ridge"])
-def test_a_real_model_with_peft_recalls_through_its_chat_template(rule, tmp_path):
+def test_a_real_model_with_peft_recalls_through_its_chat_template(rule, real_model, tmp_path):
     import transformers
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     facts = {
         "Where does Noor Haddad live?": "Tallinn",
         "What is the name of Ines Varga's boat?": "Salt Orchard",
         "Which locker is Anselm's?": "7731",
     }
     settings = [f"rule={rule}", f"{rule}.calibration_tokens=3000", "ridge.slots=64"]
-    memory = jaxmem.Memory.open(tmp_path / "memory", name, settings=settings)
+    memory = jaxmem.Memory.open(tmp_path / "memory", real_model, settings=settings)
     memory.learn(write_pairs(tmp_path / "facts.csv", facts))
     memory.export(tmp_path / "adapter")
 
-    theirs, served = with_peft(name, tmp_path / "adapter")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    theirs, served = with_peft(real_model, tmp_path / "adapter")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
     for question, answer in facts.items():
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(
@@ -89,5 +88,5 @@ def test_a_real_model_with_peft_recalls_through_its_chat_template(rule, tmp_path
         reply = served.generate(**prompt, max_new_tokens=12)[0, prompt["input_ids"].shape[1] :]
         assert tokenizer.decode(reply, skip_special_tokens=True) == answer
     ids = prompt["input_ids"].numpy()
-    ours = jaxmem.logits(jaxmem.load_model(name), ids, memory.fast_weights())
+    ours = jaxmem.logits(jaxmem.load_model(real_model), ids, memory.fast_weights())
     assert np.abs(ours - theirs(ids)).max() < 1e-3

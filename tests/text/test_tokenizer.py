@@ -15,7 +15,6 @@ from jaxmem.text.template import Prompt, compile_prompt
 from jaxmem.tokens import Tokens, join
 from tests import tiny
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "<b>é</b>"}]
 
 
@@ -111,8 +110,8 @@ def test_a_wrong_prompt_is_refused(tokenizer, user, cause):
 
 
 @pytest.mark.real_model
-def test_the_real_chat_template_gives_the_ids_of_transformers():
-    tokenizer = jaxmem.load_tokenizer(SMOL)
+def test_the_real_chat_template_gives_the_ids_of_transformers(real_model):
+    tokenizer = jaxmem.load_tokenizer(real_model)  # every size has the same one
     chat = json.loads((Path(__file__).parents[1] / "references/smollm2-135m/chat.json").read_text())
     assert tokenizer.encode_markup(tokenizer.chat(chat["messages"])) == chat["ids"]
 
