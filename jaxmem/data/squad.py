@@ -1,8 +1,9 @@
 """SQuAD (Rajpurkar et al., 2016) as a memory test: read passages, then answer with them gone."""
 
 import random
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ SOURCE = Source(
     "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v1.1.json",
     "95aa6a52d5d6a735563366753ca50492a658031da74f301ac5238b03966972c9",
 )
+_SENTENCE_END = re.compile(r'(?<=[a-z\d)"])[.!?](?= [A-Z])')  # and not an initial's full stop
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,12 @@ class Squad:
     """Passages in one memory."""
     split: Literal["all", "tune", "report"] = "all"
     """An article is in `tune` or `report` by a hash of its title, whatever file it is in."""
+    max_words: int = 0
+    """Keep the first sentences of a passage that fit, and the questions that they answer."""
 
     def __post_init__(self) -> None:
         require_positive(self, "passages")
+        require(self.max_words >= 0, "max_words must be 0 or more.")
 
 
 class _Passage(NamedTuple):
@@ -42,6 +47,9 @@ def read_squad(path: Path, settings: Squad, seed: int) -> list[Episode]:
     require(bool(ids), f"{path} holds no question with an answer.")
     require_unique(path, ids)
 
+    if settings.max_words:
+        passages = [p for p in (_opening(p, settings.max_words) for p in passages) if p.questions]
+        require(bool(passages), f"squad.max_words leaves no question of {path}. Raise it.")
     random.Random(seed).shuffle(passages)
     chosen = [p for p in passages if settings.split in ("all", _split_of(p.turn.speaker))]
     require(bool(chosen), f"{path} has no article in the split {settings.split!r}.")
@@ -54,6 +62,16 @@ def read_squad(path: Path, settings: Squad, seed: int) -> list[Episode]:
         turns = tuple(passage.turn for passage in mine)
         episodes.append(Episode(f"squad-{number}", turns, questions, tuple(unrelated)))
     return episodes
+
+
+def _opening(passage: _Passage, words: int) -> _Passage:
+    """An answer that is also in the rest may have been meant there, so its question goes too."""
+    text = passage.turn.text
+    ends = [0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)]
+    cut = max(end for end in ends if len(text[:end].split()) <= words)
+    turn = replace(passage.turn, text=text[:cut])
+    kept = [q for q in passage.questions if q.answer in turn.text and q.answer not in text[cut:]]
+    return _Passage(turn, [replace(question, evidence=(turn,)) for question in kept])
 
 
 def _split_of(title: str) -> str:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmem.batching import stack_padded
+from jaxmem.batching import select, stack_padded
 from jaxmem.data.episodes import Episode
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
@@ -80,9 +80,16 @@ def measure(
 
 def as_rollouts(settings: Grpo, trajectories: Trajectory, rewards: Array) -> Rollout:
     """From stacked trajectories, and their rewards as [groups, group]."""
-    counts = _token_counts(settings, trajectories)
-    weight, share = (token_weights(counts, how) for how in (settings.aggregation, "token"))
-    return Rollout(trajectories, group_advantages(rewards).reshape(-1), weight, share)
+    counts, advantages = _token_counts(settings, trajectories), group_advantages(rewards)
+    # Without a KL term, a tied group has no gradient. It is emptied, and so its replay is skipped.
+    teaches = advantages.any(1) | ~advantages.any() | bool(settings.kl)
+    kept = jnp.repeat(teaches, rewards.shape[1])
+    replayed = jax.vmap(select)(kept, trajectories, jax.tree.map(jnp.zeros_like, trajectories))
+    weight, share = (
+        token_weights(counts, settings.aggregation),
+        token_weights(counts * kept, "token"),
+    )
+    return Rollout(replayed, advantages.reshape(-1), weight, share)
 
 
 def _token_counts(settings: Grpo, trajectories: Trajectory) -> Any:
@@ -118,14 +125,13 @@ class _Player:
             not np.isnan(rewards).all(),
             "No rollout of a step could be rewarded. Mend that, and run the same command again.",
         )
-        batch = as_rollouts(
-            settings, stack_padded([p.trajectory for p in played]), jnp.array(rewards)
-        )
+        trajectories = stack_padded([p.trajectory for p in played])
+        batch = as_rollouts(settings, trajectories, jnp.array(rewards))
         metrics = {
             "reward": np.nanmean(rewards),
             "tied": np.mean(~np.reshape(batch.advantage, rewards.shape).any(1)),
             "unrewarded": np.isnan(rewards).mean(),
-            "tokens": _token_counts(settings, batch.trajectory).mean(),
+            "tokens": _token_counts(settings, trajectories).mean(),
         }
         ranked = sorted(
             range(settings.group), key=lambda n: np.nan_to_num(rewards[0, n], nan=-np.inf)
@@ -135,7 +141,7 @@ class _Player:
             "best": _as_text(played[ranked[-1]], rewards[0, ranked[-1]]),
             "worst": _as_text(played[ranked[0]], rewards[0, ranked[0]]),
         }
-        return Drawn(batch, metrics | _of_writes(batch.trajectory), sample)
+        return Drawn(batch, metrics | _of_writes(trajectories), sample)
 
     def assess(
         self, agent: Agent, arrays: Arrays, episodes: Sequence[Episode], key: Array

@@ -4,6 +4,7 @@ import pytest
 
 import jaxmem
 from jaxmem.data.episodes import Question
+from jaxmem.data.squad import Squad, read_squad
 from jaxmem.evaluation.metrics import (
     contains,
     exact_match,
@@ -134,3 +135,15 @@ def test_tmems_f1_keeps_articles_and_endings():
 def test_an_interval_is_the_normal_one_for_many_questions_and_absent_for_few():
     assert bootstrap_interval([0, 1] * 200) == pytest.approx([45.1, 54.9], abs=0.5)
     assert bootstrap_interval([1] * 9) is None
+
+
+def test_a_shortened_passage_keeps_whole_sentences_and_their_own_questions(tmp_path):
+    text = "J. Smith built the mill in 1820. It burned in 1901. The mill was sold."
+    questions = [{"question": "?", "answer": a} for a in ("Smith", "1901", "mill")]
+    path = tmp_path / "dev.json"
+    path.write_text(json.dumps([{"title": "Mill", "context": text, "questions": questions}]))
+    [episode] = read_squad(path, Squad(max_words=9), 0)
+    assert episode.turns[0].text == "J. Smith built the mill in 1820."
+    assert [(q.answer, q.evidence) for q in episode.questions] == [("Smith", episode.turns)]
+    with pytest.raises(jaxmem.InputError, match="max_words leaves no question"):
+        read_squad(path, Squad(max_words=6), 0)

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import jaxmem
+from jaxmem.batching import take
 from jaxmem.envs.stream import stream_segments
 from jaxmem.rollout import episode
 from jaxmem.rollout.params import prepare
@@ -17,7 +18,7 @@ from jaxmem.tokens import Tokens
 from jaxmem.training.base import Base
 from jaxmem.training.config import Grpo
 from jaxmem.training.groups import sampling_with
-from jaxmem.training.grpo import Frozen, Rollout, measure
+from jaxmem.training.grpo import Frozen, Rollout, as_rollouts, measure
 from jaxmem.training.policy_gradient import group_advantages, token_sums, token_weights
 from tests.helpers import assert_close
 
@@ -168,3 +169,37 @@ def test_the_expected_gradient_is_that_of_the_exactly_enumerated_reward(problem,
     assert slope(mode == "exact") == pytest.approx(norm, rel=0.01)
     if mode == "exact":  # so this test can tell the two gradients apart
         assert slope(False) != pytest.approx(norm, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["extraction", "answer"])
+def test_only_the_named_kinds_are_in_the_loss(problem, model, kind):
+    drawn = problem.roll(model, model, jax.random.split(jax.random.key(0), GROUP))
+    trajectory, one = take(drawn, 0), jnp.float32(1)
+    sampled = {"extraction": trajectory.steps.extraction, "answer": trajectory.answers}
+    counts = {name: int(action.generation.chosen.sum()) for name, action in sampled.items()}
+    assert 0 < counts["answer"] < counts["extraction"]
+
+    # With a ratio and an advantage of 1, each token in the loss lowers it by 1.
+    loss = jax.jit(partial(measure, problem.agent, Grpo(tokens=(kind,))))
+    frozen, rollout = Frozen(Base(model, None), problem.params), Rollout(trajectory, one, one, one)
+    measured = loss({"rule": problem.params.rule}, frozen, rollout, None)
+    assert measured["loss"] == pytest.approx(-counts[kind], abs=0.01)
+
+
+@pytest.mark.slow
+def test_leaving_out_tied_groups_keeps_the_gradient(problem, model):
+    drawn = take(problem.roll(model, model, jax.random.split(jax.random.key(0), GROUP)), slice(4))
+    batch = as_rollouts(Grpo(), drawn, jnp.array([[1.0, 1], [0, 1]]))
+    assert batch.trajectory.answers.generation.chosen.any((1, 2)).tolist() == [0, 0, 1, 1]
+    frozen = Frozen(Base(model, None), problem.params)
+
+    @jax.jit
+    @jax.grad
+    def gradient(model, batch):
+        one = partial(measure, problem.agent, Grpo(), {"model": model, "rule": problem.params.rule})
+        return jax.vmap(lambda rollout: one(frozen, rollout, None))(batch)["loss"].sum()
+
+    whole = gradient(model, batch._replace(trajectory=drawn))
+    assert optax.tree.norm(whole) > 0
+    assert_close(gradient(model, batch), whole)
