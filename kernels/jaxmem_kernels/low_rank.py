@@ -1,23 +1,25 @@
-"""A linear layer with a low-rank change, in XLA."""
+"""The two operations, each for one episode. `vmap` gives every episode its own A, B or both."""
+
+import math
 
 import jax
 import jax.numpy as jnp
 
-
-def projection(x: jax.Array, w: jax.Array) -> jax.Array:
-    """y = x·W, multiplied in the type of `w` and summed in at least float32.
-
-    On a CPU, XLA reaches the bfloat16 instructions only if the sum is asked for in float32.
-    """
-    total = jnp.promote_types(x.dtype, jnp.float32)
-    return jnp.matmul(x.astype(w.dtype), w, preferred_element_type=total).astype(x.dtype)
+from jaxmem_kernels import gradients, reference
+from jaxmem_kernels.choice import Implementation, Problem, chosen, kernels_for
 
 
-def low_rank_projection(x: jax.Array, w: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+def low_rank_projection(
+    x: jax.Array,
+    w: jax.Array,
+    a: jax.Array,
+    b: jax.Array,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
     """y = x·W + (x·A)·B, in the type of `x`, without forming A·B.
 
-    The low-rank path runs in the factors' own type and at full precision: a written fact is a
-    small difference between similar inputs, which bfloat16 would round away.
+    x·W is multiplied in the type of `w`, and the rest in full float32.
 
     Args:
         x: inputs, [..., inputs].
@@ -25,6 +27,52 @@ def low_rank_projection(x: jax.Array, w: jax.Array, a: jax.Array, b: jax.Array) 
         a: the input factor, [inputs, rank].
         b: the output factor, [rank, outputs].
     """
-    coefficients = jnp.matmul(x.astype(a.dtype), a, precision="highest")
-    change = jnp.matmul(coefficients, b, precision="highest")
-    return (projection(x, w) + change).astype(x.dtype)
+    _check("io ir ro i", w=w, a=a, b=b, x=jax.ShapeDtypeStruct(x.shape[-1:], x.dtype))
+    tokens = math.prod(x.shape[:-1])
+    kernels = kernels_for(chosen(Problem.of("projection", tokens, a, b, w), implementation))
+    if kernels is None or not (x.size and b.size):
+        return reference.low_rank_projection(x, w, a, b)
+    _check_types(x, w, a, b)
+    y = gradients.project(kernels, x.reshape(tokens, -1), w, a, b)
+    return y.reshape(*x.shape[:-1], -1).astype(x.dtype)
+
+
+def low_rank_update(
+    b: jax.Array,
+    x: jax.Array,
+    a: jax.Array,
+    g: jax.Array,
+    rate: jax.typing.ArrayLike,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """B − η (x·A)ᵀ·g, in the type of `b`: a step of SGD that forms no [inputs, outputs] gradient.
+
+    Args:
+        x: inputs, [tokens, inputs].
+        g: the gradient of the loss at their outputs, [tokens, outputs].
+        rate: η, a scalar.
+    """
+    _check("ro ti ir to", b=b, x=x, a=a, g=g)
+    kernels = kernels_for(chosen(Problem.of("update", len(x), a, b, x), implementation))
+    if kernels is None or not (x.size and b.size):
+        return reference.low_rank_update(b, x, a, g, rate)
+    _check_types(b, x, a, g)
+    step = -jnp.asarray(rate, jnp.float32) * g
+    return gradients.accumulate(kernels, b, x, a, step).astype(b.dtype)
+
+
+def _check(axes: str, **arrays: jax.Array | jax.ShapeDtypeStruct) -> None:
+    """Padding would hide a mismatch from a kernel."""
+    sizes: dict[str, int] = {}
+    for names, x in zip(axes.split(), arrays.values(), strict=True):
+        pairs = zip(names, x.shape, strict=False)
+        if len(names) != x.ndim or any(sizes.setdefault(name, n) != n for name, n in pairs):
+            shapes = ", ".join(f"{name} {x.shape}" for name, x in arrays.items())
+            raise ValueError(f"These shapes do not fit together: {shapes}. For a batch, use vmap.")
+
+
+def _check_types(*arrays: jax.Array) -> None:
+    for x in arrays:
+        if x.dtype not in (jnp.float32, jnp.bfloat16):
+            raise ValueError(f"The kernels take float32 or bfloat16, not {x.dtype}.")

@@ -1,0 +1,47 @@
+"""What a platform's kernels provide, and the padding that they share.
+
+Every array has a leading axis of groups. One of length 1 is shared by all groups.
+"""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+
+class Members(NamedTuple):
+    """Short episodes run as one group, so that they read W once between them.
+
+    Their tokens are stacked and their ranks set side by side. x·A is then right in its diagonal
+    blocks of `tokens` by `rank`, and a kernel zeroes the others.
+    """
+
+    tokens: int
+    rank: int
+
+    def own(self, rows: jax.Array, columns: jax.Array) -> jax.Array:
+        # `lax.div`, because `//` adds a correction for signs that an index does not need.
+        return jax.lax.div(rows, jnp.int32(self.tokens)) == jax.lax.div(
+            columns, jnp.int32(self.rank)
+        )
+
+
+class Kernels(Protocol):
+    """A hashable value. Both results are float32."""
+
+    def project(
+        self, x: jax.Array, w: jax.Array | None, a: jax.Array, b: jax.Array, members: Members | None
+    ) -> jax.Array:
+        """x·W + (x·A)·B, or the second term alone."""
+
+    def accumulate(self, b: jax.Array, x: jax.Array, a: jax.Array, g: jax.Array) -> jax.Array:
+        """B + (x·A)ᵀ·g"""
+
+
+def padded(x: jax.Array, rows: int, columns: int) -> jax.Array:
+    """With zeros, to whole tiles of that shape."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % rows), (0, -x.shape[2] % columns)])
+
+
+def groups_of(*arrays: jax.Array | None) -> int:
+    return max(len(x) for x in arrays if x is not None)
