@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-real test-peers notebooks lint
+.PHONY: demo test test-slow test-real test-peers gpu-check tpu-check notebooks lint
 
 demo: $(VENV)/.installed  ## Read a chat into fast weights and answer from them
 	$(BIN)/jaxmem demo
@@ -21,6 +21,24 @@ test-peers:  ## The comparisons with transformers, in an environment of their ow
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q $(TORCH) -e '.[dev,peers]'
 	$(VENV)/bin/pytest -q -m peers
+
+# This one installs nothing: it uses PYTHON's own jax[cuda], torch, transformers, peft and pytest.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(PYTHONPATH)
+gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+gpu-check:  ## The GPU kernels' tests, the benchmarks and the PEFT baseline
+	$(PYTHON) -c 'import jax; assert jax.default_backend() == "gpu", "JAX sees no GPU."'
+	$(PYTHON) -m pytest -q -n 8 tests/kernels -m 'not libtpu' -k 'not tpu and not lower'
+	$(PYTHON) -m jaxmem bench kernels --shape qwen3-4b --tune --plot runs/roofline-kernels.png
+	$(PYTHON) -m experiments.peft_baseline --model smollm2-135m --repeats 3
+
+# Without these settings, libtpu looks for a cloud's metadata server.
+tpu-check: VENV := .venv-tpu
+tpu-check:  ## Compile the TPU kernels for a v5e and a v6e, with no TPU. Needs Python 3.12
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -e '.[dev,tpu]'
+	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_ID=0 \
+	TPU_WORKER_HOSTNAMES=localhost ENABLE_RUNTIME_UPTIME_TELEMETRY=0 TPU_LOG_DIR=$(VENV) \
+	unshare -rn $(VENV)/bin/pytest -q -m libtpu
 
 notebooks: $(VENV)/.installed-dev  ## Run the tutorials
 	$(BIN)/jupyter execute notebooks/*.ipynb

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jaxmem.evaluation.experiment import read_experiment as read_experiment
     from jaxmem.evaluation.predictions import score as score
     from jaxmem.evaluation.runner import evaluate as evaluate
+    from jaxmem.hardware.bench import bench as bench
     from jaxmem.memory.chain import quiz as quiz
     from jaxmem.memory.chain import write_all as write_all
     from jaxmem.memory.unrolling import Unrolling as Unrolling
@@ -49,6 +50,7 @@ _HOMES = {
     "Training": "training.config",
     "Turn": "data.episodes",
     "Unrolling": "memory.unrolling",
+    "bench": "hardware.bench",
     "compare": "evaluation.compare",
     "dataset_builder": "evaluation.datasets",
     "evaluate": "evaluation.runner",

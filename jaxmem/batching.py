@@ -34,14 +34,14 @@ def in_batches(rows: X, size: int) -> X:
 
 
 @jax.custom_batching.custom_vmap
-def _in_any(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+def in_any(flag: Bool[Array, ""]) -> Bool[Array, ""]:
     """The flag, and under `vmap` whether any member has it."""
     return flag
 
 
-@_in_any.def_vmap
-def _in_any_member(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _in_any(flags.any()), False
+@in_any.def_vmap
+def _any_member(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return in_any(flags.any()), False
 
 
 def run_or(needed: Bool[Array, ""], f: Callable[[], Y], otherwise: Y) -> Y:
@@ -50,7 +50,7 @@ def run_or(needed: Bool[Array, ""], f: Callable[[], Y], otherwise: Y) -> Y:
     Under `vmap`, `f` runs for all members if any needs it, so it must be finite on padding. A
     plain `cond` on a member's own flag would copy all that `f` uses, θ₀ too, for every member.
     """
-    return select(needed, jax.lax.cond(_in_any(needed), f, lambda: otherwise), otherwise)
+    return select(needed, jax.lax.cond(in_any(needed), f, lambda: otherwise), otherwise)
 
 
 def run_if(needed: Bool[Array, ""], f: Callable[[X], Y], x: X) -> Y:

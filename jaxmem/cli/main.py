@@ -9,7 +9,7 @@ from typing import Annotated
 
 import tyro
 
-from jaxmem.cli import evaluation, personal
+from jaxmem.cli import evaluation, hardware, personal
 from jaxmem.cli.options import Assignments
 from jaxmem.errors import InputError
 from jaxmem.host.hub import DEFAULT_MODEL
@@ -87,6 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "score": evaluation.score,
                 "compare": evaluation.compare,
                 "train": train,
+                "bench": hardware.bench,
             },
             prog="jaxmem",
             description="Memory in a language model's weights.",

@@ -196,9 +196,12 @@ class Graft:
             strength=jnp.asarray(self.strength, dtype),
         )
 
+    def rank(self, mlp_width: int) -> int:
+        return min(self.neurons, mlp_width * 4 // 5)
+
     def init(self, model: Decoder, params: GraftParams) -> MemoryState:
         width, neurons = model.config.width, model.config.mlp_width
-        rank = min(self.neurons, neurons * 4 // 5)
+        rank = self.rank(neurons)
         zeros = partial(jnp.zeros, dtype=memory_dtype(model))
         gate, up, down = last_mlp(model)
         inward = LowRank(zeros((width, rank)), zeros((rank, neurons)))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,14 @@ from jaxtyping import Array, Float
 from jaxmem.batching import in_batches, run_if, run_or, take
 from jaxmem.errors import require_positive
 from jaxmem.memory.learned import load_params
-from jaxmem.memory.objective import measure_fit, run_trunk, split_model
-from jaxmem.memory.rows import Batch, Lesson, as_batch
+from jaxmem.memory.objective import Split, measure_fit, run_prefix, run_trunk, split_model
+from jaxmem.memory.rows import Batch, Lesson, pack_rows
 from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
 from jaxmem.memory.subspace import random_subspace, svd_subspace
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
+from jaxmem.models.forward import Cache
 from jaxmem.settings import NOWHERE, Location
 
 
@@ -52,6 +53,35 @@ class _Training(NamedTuple):
     optimizer_state: optax.OptState
 
 
+def _loss_and_gradient(
+    split: Split,
+    delta: Callable[[_Factors], FastWeights],
+    factors: _Factors,
+    lines: Batch,
+    hidden: Array,
+    unrolling: Unrolling,
+) -> tuple[Array, _Factors]:
+    """Summed a line at a time, so empty lines are skipped. The prefix runs once for them all."""
+    shared, through_prefix = jax.vjp(lambda f: run_prefix(split, delta(f)).cache.runs, factors)
+
+    def loss(inputs: tuple[_Factors, Any], line: Batch, hidden: Array) -> Array:
+        cache = Cache(inputs[1], split.prefix.cache.mask)
+        mean = line.mean(measure_fit(split, line, hidden, delta(inputs[0]), cache).losses)
+        return mean * line.targets.length / jnp.maximum(lines.targets.length.sum(), 1)
+
+    def add(total: Any, inputs: tuple[Batch, Array]) -> tuple[Any, None]:
+        def added() -> Any:
+            return jax.tree.map(
+                jnp.add, total, jax.value_and_grad(loss)((factors, shared), *inputs)
+            )
+
+        return run_or(inputs[0].targets.mask.any(), added, total), None
+
+    zeros = jnp.zeros((), hidden.dtype), jax.tree.map(jnp.zeros_like, (factors, shared))
+    (value, (direct, of_prefix)), _ = unrolling.scan(add, zeros, (lines, hidden))
+    return value, jax.tree.map(jnp.add, direct, *through_prefix(of_prefix))
+
+
 @dataclass(frozen=True)
 class Sgd:
     """Fits B to the answer tokens. The defaults are the paper's.
@@ -70,6 +100,8 @@ class Sgd:
     """From a learning rate to any Optax transform. Its state starts afresh with each write."""
     train_a: bool = False
     """Fit A too, as plain LoRA does."""
+    line_tokens: int = 256
+    """A step's rows go through the model this many tokens at a time. It changes only the speed."""
     learned: Location = NOWHERE
     """Parameters from `jaxmem train`, in place of the layers, subspace and learning rate."""
 
@@ -80,7 +112,7 @@ class Sgd:
     """Settings that learned parameters are fitted to, but do not hold."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "rank", "learning_rate", "epochs", "batch")
+        require_positive(self, "rank", "learning_rate", "epochs", "batch", "line_tokens")
 
     def prepare(self, model: Decoder, generic: Lesson, key: Array) -> SgdParams:
         if self.learned:
@@ -101,6 +133,18 @@ class Sgd:
     def init(self, model: Decoder, params: SgdParams) -> MemoryState:
         return MemoryState({s: LowRank(a, params.initial_b[s]) for s, a in params.subspace.items()})
 
+    def _packed(self, lesson: Lesson) -> Batch:
+        """[batches, lines, ...]: each step's rows end to end, so that padding costs little."""
+        rows, longest = lesson.rows.real_first(), lesson.longest_answer
+        size, width = min(self.batch, len(rows.real)), rows.tokens.width
+        tokens = min(max(self.line_tokens, width), size * width)
+        # All of a text is targets, but only about a fifth of a pair.
+        targets = tokens if longest >= width - 1 else max(tokens // 4, longest)
+        return jax.lax.map(
+            lambda some: pack_rows(lesson.replace(rows=some), tokens, targets),
+            in_batches(rows, size),
+        )
+
     def write(
         self,
         model: Decoder,
@@ -109,27 +153,23 @@ class Sgd:
         lesson: Lesson,
         unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
-        rows = lesson.rows.real_first()
-        size = min(self.batch, len(rows.real))
-        batches = jax.vmap(partial(as_batch, max_targets=size * lesson.longest_answer))(
-            in_batches(rows, size)
-        )
+        batches = self._packed(lesson)
         split = split_model(model, state.fast_weights, lesson.prefix)
-        trunks = jax.lax.map(
-            lambda batch: run_if(batch.targets.mask.any(), partial(run_trunk, split), batch),
-            batches,
-        )
+
+        def through_trunk(line: Batch) -> Array:
+            return run_if(line.targets.mask.any(), partial(run_trunk, split), line)
+
+        trunks = jax.lax.map(partial(jax.lax.map, through_trunk), batches)
         optimizer = self.optimizer(params.learning_rate)
 
         def delta(new: _Factors) -> FastWeights:
             old = state.fast_weights
             return {site: LowRank(new.a.get(site, old[site].a), new.b[site]) for site in old}
 
-        def loss(factors: _Factors, batch: Batch, hidden: Array) -> Array:
-            return batch.mean(measure_fit(split, batch, hidden, delta(factors)).losses)
-
         def update(now: _Training, batch: Batch, hidden: Array) -> tuple[_Training, Array]:
-            value, gradient = unrolling.inner(jax.value_and_grad(loss)(now.factors, batch, hidden))
+            value, gradient = unrolling.inner(
+                _loss_and_gradient(split, delta, now.factors, batch, hidden, unrolling)
+            )
             steps, optimizer_state = optimizer.update(gradient, now.optimizer_state, now.factors)
             scaled = {site: params.step_scales[site][:, None] * x for site, x in steps.b.items()}
             factors = jax.tree.map(jnp.add, now.factors, steps._replace(b=scaled))
@@ -145,6 +185,6 @@ class Sgd:
         first = _Factors(a, {site: change.b for site, change in state.fast_weights.items()})
         numbers = jnp.arange(self.epochs * len(trunks))
         end, losses = unrolling.scan(step, _Training(first, optimizer.init(first)), numbers)
-        counts = batches.targets.length
+        counts = batches.targets.length.sum(1)
         first_loss = (losses[: len(counts)] * counts).sum() / jnp.maximum(counts.sum(), 1)
         return MemoryState(delta(end.factors)), WriteStats(first_loss, jnp.int32(0), jnp.int32(0))

@@ -77,7 +77,7 @@ class Adapter:
                 self.rank <= min(shape),
                 f"adapter.rank must be at most {min(shape)}, the size of the projection {name}.",
             )
-            runs = [run.params.projections[name].weight[...] for run in model.runs]
+            runs = [run.params.projections[name].matrix for run in model.runs]
             weights = jnp.concatenate([w.reshape(-1, *shape) for w in runs])
             keys = jax.random.split(key, len(weights))
             return jax.lax.map(
@@ -98,8 +98,9 @@ class Adapter:
         for run in model.runs:
             layers = slice(run.layers.start, run.layers.stop)
             for name in now:
-                weight = run.params.projections[name].weight
-                changes[id(weight)] = self.change(*take((now[name], start[name]), layers))
+                linear = run.params.projections[name]
+                change = self.change(*take((now[name], start[name]), layers))
+                changes[id(linear.weight)] = change.mT if linear.by_output else change
 
         def changed(param: nnx.Param) -> nnx.Param:
             if (change := changes.get(id(param))) is None:

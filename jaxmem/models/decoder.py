@@ -15,7 +15,7 @@ from jaxmem.errors import require
 from jaxmem.models.attention import at_least_float32
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.fast_weights import Site
-from jaxmem.models.layers import PROJECTIONS, Layer, RMSNorm, Source
+from jaxmem.models.layers import PROJECTIONS, Layer, RMSNorm, Source, weights_first
 
 
 class Run(struct.PyTreeNode):
@@ -49,7 +49,7 @@ class Decoder(nnx.Module):
                 arrays = [source(f"model.layers.{index}.{name}", shape) for index in layers]
                 return arrays[0] if len(layers) == 1 else jnp.stack(arrays)
 
-            return Run(Layer(config, stacked), layers)
+            return Run(Layer(config, stacked, by_output=not scan_layers), layers)
 
         self.config = config
         self.embedding = table("model.embed_tokens")
@@ -68,6 +68,10 @@ class Decoder(nnx.Module):
         normed = self.norm(hidden).astype(head.dtype)
         return jnp.einsum("...d,vd->...v", normed, head, preferred_element_type=hidden.dtype)
 
+    def unembed_step(self, hidden: Float[Array, "rows width"]) -> Float[Array, "rows vocab"]:
+        """The same, in the form that is faster for the few rows of a decoding step."""
+        return weights_first(self.norm(hidden), self._head())
+
     def readout(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
         """The direction of the last residual stream that each token's logit measures."""
         return at_least_float32(self._head()[ids]) * self.norm.scale[...]
@@ -77,7 +81,7 @@ class Decoder(nnx.Module):
 
     def weight(self, site: Site) -> Float[Array, "inputs outputs"]:
         run = next(run for run in self.runs_for([site]) if site.layer in run.layers)
-        return run.params.projections[site.projection].weight[...]
+        return run.params.projections[site.projection].matrix
 
     def runs_for(self, sites: Iterable[Site]) -> tuple[Run, ...]:
         """The runs, cut so that each layer with fast weights is a run of its own."""

@@ -18,7 +18,7 @@ from jaxmem.models.layers import PROJECTIONS, Layer
 def _layer_tensors(layer: Layer) -> Iterator[tuple[str, Array]]:
     for name, linear in layer.projections.items():
         path = PROJECTIONS[name].checkpoint_name
-        yield f"{path}.weight", linear.weight[...].T
+        yield f"{path}.weight", linear.matrix.T
         if linear.bias is not None:
             yield f"{path}.bias", linear.bias[...]
     norms = {

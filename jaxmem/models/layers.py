@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float
@@ -46,21 +47,41 @@ def projection_shape(config: DecoderConfig, name: str) -> tuple[int, int]:
     return sizes[PROJECTIONS[name].inputs], sizes[PROJECTIONS[name].outputs]
 
 
+def weights_first(x: Float[Array, "*rows inputs"], w: Float[Array, "outputs inputs"]) -> Array:
+    """x·Wᵀ as (W·xᵀ)ᵀ. A CPU first copies a product's right side into tiles, and with few rows
+    that takes longer than the product. The barrier keeps XLA from swapping the sides back."""
+    y = jnp.einsum("oi,...i->o...", w, x.astype(w.dtype), preferred_element_type=x.dtype)
+    return jnp.moveaxis(jax.lax.optimization_barrier(y), 0, -1)
+
+
 class Linear(nnx.Module):
-    def __init__(self, config: DecoderConfig, source: Source, name: str) -> None:
+    """`by_output` keeps W as [outputs, inputs], which a CPU decodes faster from."""
+
+    def __init__(self, config: DecoderConfig, source: Source, name: str, by_output: bool) -> None:
         path, *axes = PROJECTIONS[name]
         inputs, outputs = projection_shape(config, name)
-        weight = source(f"{path}.weight", (outputs, inputs)).swapaxes(-1, -2)
-        self.weight = nnx.Param(weight, logical_axes=tuple(axes))
+        self.by_output = by_output
+        weight = source(f"{path}.weight", (outputs, inputs))
+        self.weight = nnx.Param(
+            weight if by_output else weight.mT, logical_axes=tuple(axes[:: -1 if by_output else 1])
+        )
         self.bias = (
             nnx.Param(source(f"{path}.bias", (outputs,)), logical_axes=(axes[1],))
             if name in config.biased
             else None
         )
 
-    def __call__(self, x: Array, change: LowRank | None) -> Array:
-        weight = self.weight[...]
-        y = projection(x, weight) if change is None else low_rank_projection(x, weight, *change)
+    @property
+    def matrix(self) -> Float[Array, "*layers inputs outputs"]:
+        return self.weight[...].mT if self.by_output else self.weight[...]
+
+    def __call__(self, x: Float[Array, "rows time inputs"], change: LowRank | None) -> Array:
+        if change is not None:
+            y = low_rank_projection(x, self.matrix, *change)
+        elif self.by_output and x.shape[1] == 1:
+            y = weights_first(x, self.weight[...])
+        else:
+            y = projection(x, self.matrix)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -85,9 +106,11 @@ class LayerOutput(NamedTuple):
 class Layer(nnx.Module):
     """Pre-norm attention and a gated MLP, as in Llama and Qwen."""
 
-    def __init__(self, config: DecoderConfig, source: Source) -> None:
+    def __init__(self, config: DecoderConfig, source: Source, by_output: bool) -> None:
         self.head_width = config.head_width
-        self.projections = nnx.data({name: Linear(config, source, name) for name in PROJECTIONS})
+        self.projections = nnx.data(
+            {name: Linear(config, source, name, by_output) for name in PROJECTIONS}
+        )
         self.attention_norm = RMSNorm(config, source, "input_layernorm", config.width)
         self.mlp_norm = RMSNorm(config, source, "post_attention_layernorm", config.width)
         self.q_norm, self.k_norm = (

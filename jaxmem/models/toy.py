@@ -35,19 +35,9 @@ def _tokenizer(texts: Iterable[str]) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def write_toy_checkpoint(folder: Path, texts: Iterable[str], seed: int) -> None:
+def write_toy_tokenizer(folder: Path, texts: Iterable[str]) -> int:
+    """Returns the size of its vocabulary."""
     tokenizer = _tokenizer(["system\nuser\nassistant", *texts])
-    config = {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
-        "vocab_size": tokenizer.get_vocab_size(),
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "bos_token_id": 0,
-        "eos_token_id": 1,
-    }
     chat = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "chat_template": _CHAT_TEMPLATE,
@@ -55,6 +45,21 @@ def write_toy_checkpoint(folder: Path, texts: Iterable[str], seed: int) -> None:
     }
     write_text(folder / "tokenizer.json", tokenizer.to_str())
     write_text(folder / "tokenizer_config.json", json.dumps(chat))
+    return tokenizer.get_vocab_size()
+
+
+def write_toy_checkpoint(folder: Path, texts: Iterable[str], seed: int) -> None:
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": write_toy_tokenizer(folder, texts),
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
     write_text(folder / "config.json", json.dumps(config))
     model = random_model(decoder_config(config), jax.random.key(seed), scan_layers=False)
     write_tensors(model, folder)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmem.batching import take
+from jaxmem.batching import in_any, take
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.forward import Cache, forward
@@ -28,7 +28,6 @@ class Generation(NamedTuple):
 
 class _Decoding(NamedTuple):
     step: Int[Array, ""]
-    hidden: Float[Array, "rows width"]
     cache: Cache
     states: Any
     active: Bool[Array, "rows"]
@@ -76,20 +75,25 @@ def generate(
         logits = jnp.where(allowed, logits, -jnp.inf)
         return *sampler.draw(jax.random.fold_in(key, step), logits), allowed.sum() > 1
 
-    def decode(c: _Decoding) -> _Decoding:
-        logits = model.unembed(c.hidden)
+    def emit(c: _Decoding, hidden: Float[Array, "rows width"]) -> _Decoding:
+        logits = model.unembed_step(hidden)
         ids, log_probs, chosen = jax.vmap(choose, (0, 0, 0, None))(keys, logits, c.states, c.step)
         new = Generation(Tokens(ids, c.active), log_probs, chosen)
         new = jax.tree.map(lambda x: jnp.where(c.active, x, jnp.zeros_like(x)), new)
         output = jax.tree.map(lambda all_, x: all_.at[:, c.step].set(x), c.output, new)
         states = jax.vmap(constraint.advance)(c.states, ids)
         active = c.active & ~jax.vmap(constraint.finished)(states)
+        return _Decoding(c.step + 1, c.cache, states, active, output)
 
-        fed = Tokens(ids[:, None], c.active[:, None])
-        after = forward(
-            model, fed, delta, prefix=prefix, cache=c.cache, start=prompts.width + c.step
-        )
-        return _Decoding(c.step + 1, after.hidden[:, 0], after.cache, states, active, output)
+    def decode(c: _Decoding) -> _Decoding:
+        fed = jax.tree.map(lambda x: x[:, c.step - 1, None], c.output.tokens)
+        start = prompts.width + c.step - 1
+        after = forward(model, fed, delta, prefix=prefix, cache=c.cache, start=start)
+        return emit(c._replace(cache=after.cache), after.hidden[:, 0])
+
+    def unfinished(c: _Decoding) -> Array:
+        # With a condition of its own for each episode, `vmap` would copy the cache at every step.
+        return (c.step < max_tokens) & in_any(c.active.any())
 
     read = forward(model, prompts, delta, prefix=prefix)
     last = jnp.where(prompts.mask, jnp.arange(prompts.width), 0).max(1)
@@ -97,12 +101,9 @@ def generate(
     log_probs = nothing.ids.astype(jnp.promote_types(read.hidden.dtype, jnp.float32))
     first = _Decoding(
         step=jnp.array(0),
-        hidden=read.hidden[rows, last],
         cache=read.cache.grow(max_tokens),
         states=jax.vmap(constraint.start)(prompts),
         active=prompts.mask.any(1),
         output=Generation(nothing, log_probs, nothing.mask),
     )
-    return jax.lax.while_loop(
-        lambda c: (c.step < max_tokens) & c.active.any(), decode, first
-    ).output
+    return jax.lax.while_loop(unfinished, decode, emit(first, read.hidden[rows, last])).output

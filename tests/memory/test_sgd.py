@@ -41,9 +41,10 @@ def test_the_random_start_follows_its_key(model, lesson):
     assert len({float(a[0, 0]) for a in [*first.values(), *second.values()]}) == 12
 
 
-def test_a_write_is_epochs_of_plain_gradient_steps_on_b(model, lesson):
+@pytest.mark.parametrize("line_tokens", [1, 256])
+def test_a_write_is_epochs_of_plain_gradient_steps_on_b(model, lesson, line_tokens):
     params = RULE.prepare(model, None, KEY)
-    state, report = teach(RULE, model, lesson(FACTS))
+    state, report = teach(replace(RULE, line_tokens=line_tokens), model, lesson(FACTS))
     expected = plain_sgd(model, RULE, params, [lesson(FACTS[:4]), lesson(FACTS[4:])])
     assert_close({site: b for site, (_, b) in state.fast_weights.items()}, expected)
     assert all((a == params.subspace[site]).all() for site, (a, _) in state.fast_weights.items())

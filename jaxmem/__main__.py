@@ -1,0 +1,3 @@
+from jaxmem.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Benchmarks against the device's own ceilings."""

@@ -1,0 +1,114 @@
+"""`bench`: the speed of this device on jaxmem's work, with random weights."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxmem.errors import require, unknown
+from jaxmem.hardware import model_cases
+from jaxmem.hardware.ceilings import measure_ceilings, plot_roofline
+from jaxmem.hardware.kernel_cases import kernel_cases
+from jaxmem.hardware.shapes import named_shape
+from jaxmem.hardware.timing import measure
+from jaxmem.host.progress import Report, silent
+from jaxmem.models.checkpoint import resolve_dtype
+from jaxmem.models.config import DecoderConfig
+from jaxmem.models.decoder import random_model
+from jaxmem.models.toy import write_toy_tokenizer
+from jaxmem.rollout.agents import Settings, seed_key
+from jaxmem.text.tokenizer import load_tokenizer
+from jaxmem_kernels.choice import candidates, remember
+
+_OF_MODELS = {
+    "write": model_cases.write_cases,
+    "decode": model_cases.decode_cases,
+    "rollout": model_cases.rollout_cases,
+}
+_SUITES = ("all", "kernels", *_OF_MODELS)
+_MARGIN = 0.97  # a kernel has to beat XLA by more than a timing's noise
+Row = dict[str, Any]
+
+
+def bench(
+    suite: str = "all",
+    *,
+    shape: str = "smollm2-135m",
+    settings: Settings = model_cases.BENCH_SETTINGS,
+    implementation: str = "auto",
+    tune: bool = False,
+    repeats: int = 5,
+    plot: str | Path | None = None,
+    seed: int = 0,
+    report: Report = silent,
+) -> list[Row]:
+    """Times `kernels`, `write`, `decode`, `rollout` or `all`, and gives a row for each case.
+
+    Args:
+        implementation: of the low-rank operations in a model. `kernels` times all that can run.
+        tune: remember the fastest for each of `kernels`' cases, which `auto` then uses.
+        plot: a PNG file for the roofline.
+    """
+    if suite not in _SUITES:
+        raise unknown("suite", suite, _SUITES)
+    if implementation not in (runnable := ["auto", *candidates()]):
+        raise unknown("implementation for this device", implementation, runnable)
+    require(repeats > 0, "repeats must be 1 or more.")
+    require(not tune or suite in ("all", "kernels"), "Only the suite `kernels` can tune.")
+    config, dtype, key = named_shape(shape), resolve_dtype(settings.dtype), seed_key(seed)
+
+    report("measuring the ceilings", 0, 1)
+    ceilings = measure_ceilings(dtype)
+    rows: list[Row] = []
+    if suite in ("all", "kernels"):
+        rows += _kernel_rows(config, settings, key, repeats, tune, report)
+    if suite != "kernels":
+        report("making the model", 0, 1)
+        model = random_model(config, key, dtype, scan_layers=jax.default_backend() != "cpu")
+        with tempfile.TemporaryDirectory() as folder:
+            write_word_tokenizer(Path(folder), settings)
+            tokenizer = load_tokenizer(folder)
+        for name, cases in _OF_MODELS.items():
+            for case in cases(model, tokenizer, settings, key) if suite in ("all", name) else ():
+                report(case.name, 0, 1)
+                rows.append(measure(case, implementation, repeats))
+    rows = [row | {"shape": shape, "dtype": dtype.name} | ceilings.against(row) for row in rows]
+    if plot is not None:
+        plot_roofline(Path(plot), rows, ceilings)
+    return rows
+
+
+def _kernel_rows(
+    config: DecoderConfig,
+    settings: Settings,
+    key: jax.Array,
+    repeats: int,
+    tune: bool,
+    report: Report,
+) -> Iterator[Row]:
+    for problem, case in kernel_cases(config, settings, resolve_dtype(settings.dtype), key):
+        report(case.name, 0, 1)
+        rows = [measure(case, name, repeats) for name in candidates()]
+        if tune:
+            remember({problem: fastest(rows)})
+        yield from rows
+
+
+def fastest(rows: list[Row]) -> str:
+    """Of one case's implementations. One that was wrong has no time, and cannot win."""
+    seconds = {
+        row["implementation"]: row["seconds"] * (_MARGIN if row["implementation"] == "xla" else 1)
+        for row in rows
+        if row["seconds"]
+    }
+    return min(seconds, key=seconds.__getitem__, default="xla")
+
+
+def write_word_tokenizer(folder: Path, settings: Settings) -> None:
+    """A token for each word that a case uses, so texts are about as long as for a real model."""
+    turns, extract = model_cases.bench_turns(), settings.prompts.extract
+    texts = [f"{turn.text} {' '.join(turn.pair or ())}" for turn in turns]
+    texts += [extract.system, *(" ".join(example) for example in extract.examples)]
+    write_toy_tokenizer(folder, texts)

@@ -1,0 +1,193 @@
+"""Writes, decoding and whole episodes as cases to time, for any model and its tokenizer."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxmem.batching import take
+from jaxmem.data.episodes import Turn
+from jaxmem.data.recall import Recall, recall_episode
+from jaxmem.envs.spans import cut_spans
+from jaxmem.envs.stream import stream_segments
+from jaxmem.evaluation.sizes import layer_weights
+from jaxmem.hardware.timing import Case
+from jaxmem.memory.rows import Lesson, encode_pairs, make_lesson
+from jaxmem.memory.rule import write
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.fast_weights import FastWeights, LowRank
+from jaxmem.models.forward import logits
+from jaxmem.rollout.agents import Settings, make_agent
+from jaxmem.rollout.episode import rollout
+from jaxmem.rollout.extraction import Extraction
+from jaxmem.rollout.params import Params, prepare
+from jaxmem.sampling.constraints import StopAt
+from jaxmem.sampling.decode import Generation, generate
+from jaxmem.settings import override
+from jaxmem.text.prompts import CHAT, EXTRACT, Prompts
+from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.tokens import Tokens, join
+
+EPISODES, PAIRS, QUESTIONS, DECODED, PROMPT = 8, 16, 4, 64, 8
+_TURNS = 8
+BENCH_SETTINGS = override(
+    Settings(
+        rule="sgd",
+        extraction=Extraction(pairs=2, tokens=32, under_fast_weights=True),
+        prompts=Prompts(extract=replace(EXTRACT, examples=EXTRACT.examples[:1]), recall=CHAT),
+    ),
+    [
+        *("context_budget=96", "context_spans=4", "span_tokens=24", "answering.max_tokens=8"),
+        "ridge.calibration_tokens=4000",  # a write's speed does not depend on it
+    ],
+)
+
+
+def bench_turns() -> tuple[Turn, ...]:
+    """Invented facts, each with its pair."""
+    return recall_episode(Recall(EPISODES * _TURNS, "train"), 0, 0).turns
+
+
+def _work(model: Decoder, passes: float, tokens: float, targets: float) -> dict[str, Any]:
+    """`tokens` go through the layers and `targets` through the head, in `passes` over the weights.
+
+    Attention and the low-rank terms are small beside that, and are left out.
+    """
+    layers, head = layer_weights(model.config), model.config.vocab_size * model.config.width
+    size = model.embedding[...].dtype.itemsize
+    return {
+        "flops": 2 * (tokens * layers + targets * head),
+        "bytes": passes * (layers + head) * size,
+    }
+
+
+def _tolerance(model: Decoder) -> float:
+    """In nats. An accelerator rounds float32's products too, unless it is told not to."""
+    exact = jax.default_backend() == "cpu" and model.embedding[...].dtype == jnp.float32
+    return 2e-3 if exact else 0.25
+
+
+def _plain_losses(model: Decoder, delta: FastWeights, rows: Tokens) -> jax.Array:
+    """Of each packed row's tokens, by one pass with no cache, no shared prefix and no packing."""
+    scores = logits(model, rows, delta)[:, :-1]
+    losses = optax.softmax_cross_entropy_with_integer_labels(scores, rows.ids[:, 1:])
+    return jnp.pad(losses, [(0, 0), (1, 0)])
+
+
+def _sampling_error(
+    model: Decoder, delta: FastWeights, prompts: Tokens, drawn: Generation
+) -> float:
+    losses = np.asarray(_plain_losses(model, delta, join(prompts, drawn.tokens).pack()))
+    places = np.asarray(prompts.length)[:, None] + np.arange(drawn.tokens.width)
+    gaps = np.take_along_axis(losses, places, 1) + drawn.log_probs
+    return np.abs(gaps[np.asarray(drawn.tokens.mask)]).max()
+
+
+def _lesson_loss(model: Decoder, delta: FastWeights, lesson: Lesson) -> float:
+    rows = join(lesson.prefix, lesson.rows.tokens)
+    losses = _plain_losses(model, delta, rows)[:, lesson.prefix.width :]
+    return float(losses.mean(where=lesson.rows.targets))
+
+
+def _write_tokens(model: Decoder, delta: FastWeights, tokens: float, steps: int) -> float:
+    """The trunk runs once, and the tail forwards and backwards at each step."""
+    tail = 1 - min(site.layer for site in delta) / model.config.layers
+    return tokens * (1 - tail + 2 * steps * tail)
+
+
+def write_cases(
+    model: Decoder, tokenizer: Tokenizer, settings: Settings, key: jax.Array
+) -> Iterator[Case]:
+    pairs = encode_pairs(tokenizer, [turn.pair for turn in bench_turns()[:PAIRS] if turn.pair])
+    for name, steps in (("sgd", settings.sgd.epochs), ("ridge", settings.ridge.steps)):
+        agent = make_agent("weights", replace(settings, rule=name))  # type: ignore[arg-type]
+        params, rule = prepare(agent, model, tokenizer, key), getattr(settings, name)
+        lesson, empty = (
+            make_lesson(params.template, params.end, pairs),
+            rule.init(model, params.rule),
+        )
+
+        def error(result: Any, lesson: Lesson = lesson, empty: Any = empty) -> float:
+            """The loss must fall, from where a plain pass says that it was."""
+            state, report = result
+            before, after = (_lesson_loss(model, s.fast_weights, lesson) for s in (empty, state))
+            return abs(before - report.stats.loss) if after < before else np.inf
+
+        real = int(lesson.prefix.length + lesson.rows.tokens.length.sum())
+        tokens = _write_tokens(model, empty.fast_weights, real, steps)
+        yield Case(
+            f"write {name}",
+            partial(write, rule),
+            {"model": model, "params": params.rule, "state": empty, "lesson": lesson},
+            error,
+            _tolerance(model),
+            **_work(model, tokens / real, tokens, 2 * steps * int(lesson.rows.targets.sum())),
+        )
+
+
+def decode_cases(
+    model: Decoder, tokenizer: Tokenizer, settings: Settings, key: jax.Array
+) -> Iterator[Case]:
+    """Greedy decoding that never stops early, under a Δ of the paper's shape."""
+    rule = replace(settings.sgd, subspace="random")
+    params = prepare(make_agent("weights", settings, rule), model, tokenizer, key)
+    empty = rule.init(model, params.rule)
+    delta = {
+        site: LowRank(a, 0.01 * jax.random.normal(key, b.shape))
+        for site, (a, b) in empty.fast_weights.items()
+    }
+    never = StopAt(jnp.zeros(model.config.vocab_size, bool))
+    for rows in (1, 8):
+        texts = [tokenizer.encode(turn.text)[:PROMPT] for turn in bench_turns()[:rows]]
+        prompts = Tokens.batch(texts)
+        yield Case(
+            f"decode batch {rows}",
+            partial(generate, key=key, max_tokens=DECODED, constraint=never),
+            {"model": model, "prompts": prompts, "fast_weights": delta},
+            partial(_sampling_error, model, delta, prompts),
+            _tolerance(model),
+            **_work(model, DECODED, rows * (PROMPT + DECODED - 1), rows * DECODED),
+        )
+
+
+def rollout_cases(
+    model: Decoder, tokenizer: Tokenizer, settings: Settings, key: jax.Array
+) -> Iterator[Case]:
+    """Each episode reads its own turns, extracts and writes twice, and answers from Δ."""
+    agent = make_agent("weights", settings)
+    params, shape = prepare(agent, model, tokenizer, key), agent.reading.shape
+    episodes = []
+    for first in range(0, EPISODES * _TURNS, _TURNS):
+        turns = bench_turns()[first : first + _TURNS]
+        spans = [span.ids for span in cut_spans(turns, tokenizer, shape)]
+        [segment] = stream_segments(spans, shape, -(-_TURNS // shape.spans) + 1)
+        asked = [tokenizer.encode(turn.pair[0]) for turn in turns[:QUESTIONS] if turn.pair]
+        episodes.append((segment, Tokens.batch(asked, 24)))
+    segments, questions = jax.tree.map(lambda *xs: jnp.stack(xs), *episodes)
+
+    def group(params: Params, segments: Any, questions: Tokens) -> Any:
+        return jax.vmap(partial(rollout, agent, params, key=key))(segments, questions)
+
+    def error(result: Any) -> float:
+        state, trajectory = take(result, -1)
+        prompts, drawn = trajectory.answers
+        whole = join(trajectory.prefix, prompts)
+        return _sampling_error(model, state.memory.fast_weights, whole, drawn)
+
+    # What is extracted is not known yet, so this counts decoding to its limits and no write.
+    writes, answer = -(-_TURNS // shape.spans), settings.answering.max_tokens
+    decoded = EPISODES * (_TURNS * settings.extraction.tokens + QUESTIONS * answer)
+    read = int(segments.spans.length.sum() + questions.length.sum())
+    yield Case(
+        f"rollout of {EPISODES} episodes",
+        group,
+        {"params": params, "segments": segments, "questions": questions},
+        error,
+        _tolerance(model),
+        **_work(model, writes * settings.extraction.tokens + answer, read + decoded, decoded),
+    )

@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxmem
+from jaxmem.cli.main import main
+from jaxmem.hardware.bench import fastest
+from jaxmem.hardware.ceilings import Ceilings
+from jaxmem.hardware.shapes import SHAPES
+from jaxmem.hardware.timing import Case, measure
+from jaxmem.models.decoder import random_model
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("smollm2-135m", 0.135), ("smollm2-360m", 0.362), ("qwen3-4b", 4.022), ("qwen3-8b", 8.191)],
+)
+def test_a_shape_has_the_published_size(name, billions):
+    model = jax.eval_shape(lambda: random_model(SHAPES[name], jax.random.key(0)))
+    assert round(sum(x.size for x in jax.tree.leaves(model)) / 1e9, 3) == billions
+
+
+@pytest.mark.parametrize("error", [1.0, float("nan")])
+def test_a_wrong_result_is_not_timed(error):
+    case = Case("wrong", lambda x: -x, {"x": jnp.ones(2)}, lambda _: error, 0.1, flops=1, bytes=1)
+    row = measure(case, "xla", 1)
+    assert row["seconds"] is None and Ceilings(1, 1).against(row)["share_of_ceiling"] is None
+    json.dumps(row, allow_nan=False)
+
+
+def test_a_case_is_set_against_the_ceiling_that_limits_it():
+    against = Ceilings(flops_per_second=100, bytes_per_second=10).against
+    rows = [against({"flops": flops, "bytes": 20, "seconds": 8}) for flops in (100, 400)]
+    assert [(r["bound"], r["share_of_ceiling"]) for r in rows] == [
+        ("bandwidth", 0.25),
+        ("compute", 0.5),
+    ]
+
+
+@pytest.mark.parametrize(("kernel", "winner"), [(0.5, "gpu:64"), (0.99, "xla"), (None, "xla")])
+def test_a_kernel_has_to_be_right_and_clearly_faster(kernel, winner):
+    times = {"xla": 1.0, "gpu:64": kernel}
+    assert fastest([{"implementation": k, "seconds": s} for k, s in times.items()]) == winner
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"shape": "qwen3-4"}, "qwen3-4b"),
+        ({"implementation": "tpu:1"}, "for this device"),
+        ({"suite": "decode", "tune": True}, "can tune"),
+        ({"repeats": 0}, "1 or more"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(options, cause):
+    with pytest.raises(jaxmem.InputError, match=cause):
+        jaxmem.bench(**options)
+
+
+@pytest.mark.slow
+def test_every_case_is_checked_timed_and_drawn(tmp_path, fresh_cache, capsys):
+    plot = tmp_path / "roofline.png"
+    main(["bench", "--shape", "tiny", "--json", "--tune", "--repeats", "2", "--plot", str(plot)])
+    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    kinds = {row["case"].split()[0] for row in rows}
+    assert kinds == {"projection", "update", "write", "decode", "rollout"}
+    assert all(row["fastest"] <= row["seconds"] <= row["slowest"] and row["device"] for row in rows)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert len(json.loads((fresh_cache / "kernels.json").read_text())["fastest"]) == 15
+
+
+@pytest.mark.peers
+def test_peft_does_the_same_work_and_gets_the_same_answers():
+    command = [
+        sys.executable,
+        "-m",
+        "experiments.peft_baseline",
+        "--model",
+        "tiny",
+        "--repeats",
+        "1",
+    ]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len([json.loads(line)["times_faster"] for line in done.stdout.splitlines()]) == 5
