@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+NOTEBOOKS ?= notebooks/*.ipynb
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow test-real test-peers gpu-check tpu-check notebooks lint
@@ -41,7 +42,7 @@ tpu-check:  ## Compile the TPU kernels for a v5e and a v6e, with no TPU. Needs P
 	unshare -rn $(VENV)/bin/pytest -q -m libtpu
 
 notebooks: $(VENV)/.installed-dev  ## Run the tutorials
-	$(BIN)/jupyter execute notebooks/*.ipynb
+	$(BIN)/jupyter execute $(NOTEBOOKS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """Orbax checkpoints of the parameters, the optimiser, the key and the place in the data."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import grain
@@ -31,6 +33,20 @@ class Checkpoints:
             state=ocp.args.StandardSave(_arrays(state)), data=ocp.args.JsonSave(data.get_state())
         )
         self._manager.save(step, args=items, force=True)
+
+    @contextmanager
+    def saving_on_error(
+        self, step: int, state: TrainState, data: grain.DatasetIterator
+    ) -> Iterator[None]:
+        """For work that calls a user's reward, tool or judge: if it fails, no step is lost."""
+        place = data.get_state()
+        try:
+            yield
+        except Exception:
+            if step > self.step:
+                data.set_state(place)
+                self.save(step, state, data)
+            raise
 
     def restore(self, like: TrainState, data: grain.DatasetIterator) -> TrainState:
         """The newest state, placed as `like` is. It also moves `data` to where it was."""

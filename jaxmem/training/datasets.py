@@ -18,6 +18,7 @@ from jaxmem.data.examples import Example, read_conversations, read_quizzes, reca
 from jaxmem.data.recall import Recall
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Request, find_benchmark
+from jaxmem.rollout.agents import OF_THE_RUN
 from jaxmem.settings import override
 from jaxmem.training.config import Training
 
@@ -64,7 +65,7 @@ def _episodes(config: Training, limits: Mapping[str, int | None]) -> Splits:
         limit = limits[name] or (None if file else _GENERATED[name])
         episodes = []
         for episode in benchmark.episodes(
-            Request(Path(file) if file else None, settings, config.seed, limit)
+            Request(Path(file) if file else None, settings, settings.seed, limit)
         ):
             require(not episode.error, episode.error)
             if asked := tuple(q for q in episode.questions if q.category not in benchmark.apart):
@@ -72,24 +73,37 @@ def _episodes(config: Training, limits: Mapping[str, int | None]) -> Splits:
         require(bool(episodes), f"{file or benchmark.name} has no question to train on.")
         return episodes
 
-    train = load("train", data.train, config)
+    def of_split(split: Any) -> Training:  # `report` is for `jaxmem eval` alone
+        return replace(config, recall=replace(config.recall, split=split))
+
+    train = load("train", data.train, of_split("train"))
     if not (data.held_out or data.held_out_settings):
         return {"train": train}
-    held_out = load(
-        "held_out", data.held_out or data.train, override(config, data.held_out_settings)
+    for change in data.held_out_settings:
+        require(
+            change.partition("=")[0].strip().partition(".")[0] in ("seed", *OF_THE_RUN),
+            f"data.held_out_settings may change the seed or a benchmark's settings, not {change}.",
+        )
+    settings = override(replace(of_split("tune"), seed=0), data.held_out_settings)
+    held_out = load("held_out", data.held_out or data.train, settings)
+    seen = {mark for episode in held_out for mark in _marks(episode)}
+    unseen = [episode for episode in train if seen.isdisjoint(_marks(episode))]
+    require(
+        bool(unseen), "Every training episode shares text with a held-out one. Split them apart."
     )
-    seen = set(map(_content, held_out))
-    unseen = [episode for episode in train if _content(episode) not in seen]
-    require(bool(unseen), "Every training episode is also held out. Hold out other ones.")
     if shared := len(train) - len(unseen):
         logging.getLogger(__name__).warning(
-            "%d held-out episodes are left out of training.", shared
+            "%d episodes share text with held-out ones, and are left out of training.", shared
         )
     return {"train": unseen, "held_out": held_out}
 
 
-def _content(episode: Episode) -> object:
-    return episode.turns or (episode.task and episode.task.cues)
+def _marks(episode: Episode) -> Iterator[object]:
+    """What would give a held-out episode away, however a benchmark groups its questions."""
+    yield episode.turns or (episode.task and episode.task.cues)
+    for question in (part for q in episode.questions for part in q.parts or (q,)):
+        if question.evidence or episode.task:
+            yield question.text, question.answer, question.evidence
 
 
 def texts_of(example: Example | Episode) -> Iterator[str]:

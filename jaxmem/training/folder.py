@@ -17,13 +17,13 @@ from jaxmem.settings import TOY, identify, to_toml
 from jaxmem.training.config import Training
 
 FORMAT = 1
-_SCRATCH = ("checkpoints", "tfds", "toy", "tensorboard", "verdicts")
+_SCRATCH = ("checkpoints", "tfds", "toy", "tensorboard")
 _RESULTS = ("rule.safetensors", "settings.toml", "model")
 _FILES = ("metrics.jsonl", "held_out.jsonl", "samples.jsonl", "curves.png", "start.safetensors")
 _MAY_CHANGE = (
     *("steps", "evaluate_every", "save_every", "tensorboard"),
     *("micro_batch", "episode_batch", "grpo.remat"),
-    *("judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens"),
+    *("judge.url", "judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens"),
 )
 
 
@@ -35,7 +35,7 @@ def claim(out: Path, config: Training) -> Iterator[None]:
         settings["model"] = f"sha256:{fingerprint}"
     header, path = {"format": FORMAT, "config": settings}, out / "training.json"
     if not path.exists():
-        for name in (*_SCRATCH, *_RESULTS, *_FILES):
+        for name in (*_SCRATCH, *_RESULTS, *_FILES, "verdicts"):
             require(
                 not (out / name).exists(),
                 f"{out / name} is not from a training run. Move it, or choose another --out.",

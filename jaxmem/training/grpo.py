@@ -5,9 +5,10 @@
 The sum is over all that the agent samples, so it also learns which pairs to write for itself.
 """
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,13 +93,17 @@ def as_rollouts(settings: Grpo, trajectories: Trajectory, rewards: Array) -> Rol
     return Rollout(replayed, advantages.reshape(-1), weight, share)
 
 
+def _require_kinds(settings: Grpo, sampled: Collection[str]) -> None:
+    require(
+        any(kind in sampled for kind in settings.tokens),
+        f"grpo.tokens must name a kind that {settings.agent} samples here: {', '.join(sampled)}.",
+    )
+
+
 def _token_counts(settings: Grpo, trajectories: Trajectory) -> Any:
     actions = actions_of(trajectories)
     chosen = [actions[kind].generation.chosen for kind in actions if kind in settings.tokens]
-    require(
-        bool(chosen),
-        f"grpo.tokens must name a kind that {settings.agent} samples here: {', '.join(actions)}.",
-    )
+    _require_kinds(settings, actions)
     return sum(x.reshape(len(x), -1).sum(1) for x in chosen)
 
 
@@ -141,7 +146,10 @@ class _Player:
             "best": _as_text(played[ranked[-1]], rewards[0, ranked[-1]]),
             "worst": _as_text(played[ranked[0]], rewards[0, ranked[0]]),
         }
-        return Drawn(batch, metrics | _of_writes(trajectories), sample)
+        writes = _of_writes(trajectories)
+        if writes.get("writes") == 0:
+            _warn_of_no_writes(settings.agent)
+        return Drawn(batch, metrics | writes, sample)
 
     def assess(
         self, agent: Agent, arrays: Arrays, episodes: Sequence[Episode], key: Array
@@ -171,14 +179,23 @@ class _Player:
         return None if None in each else float(np.mean(np.array(each)))
 
 
-def _of_writes(trajectory: Trajectory) -> dict[str, float]:
-    steps, metrics = trajectory.steps, {}
-    writes = max(int(steps.triggered.sum()), 1)
+def _of_writes(trajectory: Trajectory) -> dict[str, float | None]:
+    """Of one rollout, or of stacked ones."""
+    steps, writes = trajectory.steps, int(trajectory.steps.triggered.sum())
+    totals = {}
     if steps.pairs is not None:
-        metrics["pairs_per_write"] = int(steps.pairs.real.sum()) / writes
+        totals["pairs_per_write"] = int(steps.pairs.real.sum())
     if steps.write is not None:
-        metrics["rejected_writes"] = int(steps.write.rejected.sum()) / writes
-    return metrics
+        totals["rejected_writes"] = int(steps.write.rejected.sum())
+    shares = {name: total / writes if writes else None for name, total in totals.items()}
+    return ({"writes": float(steps.triggered.sum(-1).mean())} if totals else {}) | shares
+
+
+@cache
+def _warn_of_no_writes(agent: str) -> None:
+    logging.getLogger(__name__).warning(
+        "In a whole step, %s wrote nothing: the text fits context_budget. Lower that.", agent
+    )
 
 
 def _as_text(played: Played, reward: float) -> dict[str, Any]:
@@ -197,6 +214,13 @@ def grpo_objective(
     config = replace(config, context_spans=config.context_spans or benchmark.context_spans)
     reward = find_reward(config, benchmark, out)
     agent = make_entrants([settings.agent], False, config)[0].agent
+    acts = any(episode.task for episode in splits["train"])
+    parts = {
+        "extraction": agent.reading.extraction,
+        "summary": agent.reading.summary,
+        "action": acts,
+    }
+    _require_kinds(settings, [*(kind for kind, part in parts.items() if part), "answer"])
     explorer = sampling_with(agent, Sampler(settings.temperature))
     params = prepare(agent, base.model, tokenizer, seed_key(config.seed))
     frozen = Frozen(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]

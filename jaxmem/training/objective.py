@@ -20,7 +20,7 @@ class Drawn(NamedTuple):
 
     batch: Any
     """Arrays with a leading axis of rows."""
-    metrics: dict[str, float]
+    metrics: dict[str, float | None]
     sample: dict[str, Any]
     """Text for a person to read."""
 

@@ -118,7 +118,8 @@ def _optimise(
 
         def evaluate_if_due() -> None:
             if step % config.evaluate_every == 0 or step == last:
-                held_out.evaluate(step, state.arrays, report, stopped=lambda: bool(signals))
+                with checkpoints.saving_on_error(step, state, data):
+                    held_out.evaluate(step, state.arrays, report, stopped=lambda: bool(signals))
                 plot_curves(out / "curves.png", metrics.lines, scores.lines)
 
         evaluate_if_due()
@@ -126,7 +127,8 @@ def _optimise(
         while step < last and not signals:
             report(stage, step, last)
             state = state._replace(kept=state.kept | objective.refresh(state.arrays, step))
-            drawn = objective.draw(state.arrays, next(data), jax.random.fold_in(state.key, 2))
+            with checkpoints.saving_on_error(step, state, data):
+                drawn = objective.draw(state.arrays, next(data), jax.random.fold_in(state.key, 2))
             updates = []
             for _ in range(config.optimizer.updates):
                 state, measured = take_update(state, objective.frozen, drawn.batch)
@@ -144,9 +146,9 @@ def _optimise(
                 f"{state.skips_in_a_row} steps in a row were not finite. Try lower learning rates, "
                 "in another --out. For Adam inside a write, use jaxmem.memory.sgd:adam.",
             )
-            evaluate_if_due()
             if step % config.save_every == 0:
                 checkpoints.save(step, state, data)
+            evaluate_if_due()
         if step > checkpoints.step:
             checkpoints.save(step, state, data)
         if signals:

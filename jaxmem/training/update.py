@@ -87,7 +87,10 @@ def update(
     gradient, metrics = mean_gradient(
         with_kept, micro_batch, state.trainable, frozen, batch, step_key
     )
-    steps, optimizer_state = optimizer.update(gradient, state.optimizer_state, state.trainable)
+    decaying = dict(state.trainable)
+    if "adapter_start" in state.kept:  # an adapter changes nothing at its start, and not at 0
+        decaying["adapter"] = optax.tree.sub(decaying["adapter"], state.kept["adapter_start"])
+    steps, optimizer_state = optimizer.update(gradient, state.optimizer_state, decaying)
     norm = optax.tree.norm(gradient)
     finite = jnp.isfinite(metrics["loss"] + norm + optax.tree.norm(steps))
     taken = TrainState(

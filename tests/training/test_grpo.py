@@ -159,6 +159,24 @@ def test_a_held_out_episode_is_not_trained_on(grpo, tmp_path):
     assert [[e.id for e in split] for split in splits.values()] == [["Lima", "Oslo"], ["other"]]
 
 
+def test_regrouping_does_not_let_held_out_questions_into_training(grpo, tmp_path):
+    data = write_lines(tmp_path / "search.jsonl", list(map(samples.hotpot, range(4))))
+    config = grpo(
+        *("data.benchmark=search", f"data.train={data}", "search.objectives=2"),
+        "data.held_out_settings=['search.objectives=4']",
+    )
+    with pytest.raises(jaxmem.InputError, match="Every training episode shares text"):
+        load_examples(config)
+
+
+def test_recall_keeps_its_report_split_and_its_held_out_seed_apart(grpo):
+    changes = ["data.benchmark=recall", "data.train=''", "recall.facts=16", "data.episodes=2"]
+    changes += ["data.held_out_settings=['recall.facts=32']", "data.held_out_episodes=1"]
+    first, second = (load_examples(grpo(*changes, f"seed={seed}")) for seed in (0, 1))
+    assert [split[0].id.split("-")[0] for split in first.values()] == ["train", "tune"]
+    assert first["held_out"] == second["held_out"] and first["train"] != second["train"]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -168,6 +186,8 @@ def test_a_held_out_episode_is_not_trained_on(grpo, tmp_path):
         ("grpo.agent=wieghts", "Did you mean 'weights'"),
         ("learn.adapter=1e-3", "cannot both be set"),
         ("micro_batch=3", "must divide a step's 2"),
+        ("grpo.tokens=['summary']", "samples here: extraction, answer"),
+        ("data.held_out_settings=['context_budget=64']", "not context_budget"),
         ("data.train=''", "set data.train"),
         ("data.benchmark=clbench", "permission"),
     ],

@@ -14,6 +14,7 @@ import pytest
 import jaxmem
 from jaxmem.cli.main import main
 from jaxmem.training import sft as sft_module
+from jaxmem.training import trainer
 from jaxmem.training.sft import encode_conversation
 from jaxmem.training.update import TrainState, mean_gradient, update
 from tests.helpers import assert_close
@@ -108,6 +109,36 @@ def test_a_step_that_is_not_finite_changes_only_the_key_and_the_count():
     assert_close(skipped[:2], state[:2], 0)
     taken, metrics = update(squared_error, optimizer, 1, skipped, None, jnp.ones(2))
     assert not metrics["skipped"] and taken.skips_in_a_row == 0 and taken.trainable["w"] != 0.5
+
+
+def test_weight_decay_takes_an_adapter_back_to_its_start():
+    optimizer, now = optax.adamw(0.1, weight_decay=1), {"adapter": jnp.array([2.0, 3])}
+    kept = {"adapter_start": jnp.array([2.0, 2])}
+    state = TrainState(now, optimizer.init(now), jax.random.key(0), jnp.int32(0), kept)
+    state, _ = update(lambda *_: {"loss": jnp.float32(0)}, optimizer, 1, state, None, jnp.ones(1))
+    assert_close(state.trainable["adapter"], jnp.array([2, 2.9]))
+
+
+def test_a_failure_while_drawing_loses_no_step(configured, tmp_path, monkeypatch):
+    calls = []
+
+    def failing_once(*arguments):
+        objective = sft_module.sft_objective(*arguments)
+
+        def draw(arrays, examples, key):
+            calls.append(examples)
+            if len(calls) == 2:
+                raise ConnectionError
+            return objective.draw(arrays, examples, key)
+
+        return objective._replace(draw=draw)
+
+    monkeypatch.setitem(trainer._OBJECTIVES, "sft", failing_once)
+    config = configured("batch=1", "save_every=9")
+    with pytest.raises(ConnectionError):
+        jaxmem.train(config, tmp_path / "run", steps=2)
+    jaxmem.train(config, tmp_path / "run", steps=2)
+    assert len(calls) == 3 and calls[0] != calls[1] == calls[2]
 
 
 def test_skipped_steps_are_reported_and_too_many_end_the_run(configured, tmp_path, monkeypatch):
