@@ -159,7 +159,9 @@ def rollout_cases(
     model: Decoder, tokenizer: Tokenizer, settings: Settings, key: jax.Array
 ) -> Iterator[Case]:
     """Each episode reads its own turns, extracts and writes twice, and answers from Δ."""
-    agent = make_agent("weights", settings)
+    # The episodes' lines go through the model together, and a longer one would be mostly padding.
+    rule = replace(settings.sgd, line_tokens=-(-settings.sgd.line_tokens // EPISODES))
+    agent = make_agent("weights", replace(settings, sgd=rule))
     params, shape = prepare(agent, model, tokenizer, key), agent.reading.shape
     episodes = []
     for first in range(0, EPISODES * _TURNS, _TURNS):
