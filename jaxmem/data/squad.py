@@ -28,6 +28,8 @@ class Squad:
     """An article is in `tune` or `report` by a hash of its title, whatever file it is in."""
     max_words: int = 0
     """Keep the first sentences of a passage that fit, and the questions that they answer."""
+    numbers_only: bool = False
+    """Keep the questions with a digit in their answer, and the passages that have one."""
 
     def __post_init__(self) -> None:
         require_positive(self, "passages")
@@ -50,6 +52,9 @@ def read_squad(path: Path, settings: Squad, seed: int) -> list[Episode]:
     if settings.max_words:
         passages = [p for p in (_opening(p, settings.max_words) for p in passages) if p.questions]
         require(bool(passages), f"squad.max_words leaves no question of {path}. Raise it.")
+    if settings.numbers_only:
+        passages = [p for p in map(_about_numbers, passages) if p.questions]
+        require(bool(passages), f"squad.numbers_only leaves no question of {path}.")
     random.Random(seed).shuffle(passages)
     chosen = [p for p in passages if settings.split in ("all", _split_of(p.turn.speaker))]
     require(bool(chosen), f"{path} has no article in the split {settings.split!r}.")
@@ -72,6 +77,10 @@ def _opening(passage: _Passage, words: int) -> _Passage:
     turn = replace(passage.turn, text=text[:cut])
     kept = [q for q in passage.questions if q.answer in turn.text and q.answer not in text[cut:]]
     return _Passage(turn, [replace(question, evidence=(turn,)) for question in kept])
+
+
+def _about_numbers(passage: _Passage) -> _Passage:
+    return passage._replace(questions=[q for q in passage.questions if re.search(r"\d", q.answer)])
 
 
 def _split_of(title: str) -> str:

@@ -22,7 +22,7 @@ from jaxmem.models.fast_weights import LowRank
 from jaxmem.models.layers import PROJECTIONS, projection_shape
 
 Factors = dict[str, LowRank]
-"""For each projection, A and B with a leading axis of layers."""
+"""For each projection, A and B with a leading axis of the adapted layers."""
 Matrix = Float[Array, "inputs outputs"]
 
 _dot = partial(jnp.matmul, precision="highest")
@@ -52,10 +52,13 @@ class Adapter:
     sparsity: float = 0.2
     """GeoRA's ρ."""
     projections: tuple[str, ...] = tuple(PROJECTIONS)
+    top_layers: int = 0
+    """Adapt only so many, and no backward pass goes below them. 0 adapts all."""
 
     def __post_init__(self) -> None:
         require_positive(self, "rank", "alpha")
         require(0 < self.sparsity <= 1, "sparsity must be above 0 and at most 1.")
+        require(self.top_layers >= 0, "top_layers must be 0 or more.")
         require(bool(self.projections), "projections must name at least one.")
         for name in set(self.projections) - set(PROJECTIONS):
             raise unknown("projection", name, PROJECTIONS)
@@ -70,6 +73,11 @@ class Adapter:
             w = geometric_part(w, rank, self.sparsity)
         return singular_factors(w, slice(-rank, None) if self.start == "milora" else slice(rank))
 
+    def first_layer(self, model: Decoder) -> int:
+        layers = model.config.layers
+        require(self.top_layers <= layers, f"adapter.top_layers must be at most {layers}.")
+        return -self.top_layers % layers
+
     def init(self, model: Decoder, key: Array) -> Factors:
         def of_layers(name: str, key: Array) -> LowRank:
             shape = projection_shape(model.config, name)
@@ -79,6 +87,7 @@ class Adapter:
             )
             runs = [run.params.projections[name].matrix for run in model.runs]
             weights = jnp.concatenate([w.reshape(-1, *shape) for w in runs])
+            weights = weights[self.first_layer(model) :]
             keys = jax.random.split(key, len(weights))
             return jax.lax.map(
                 lambda x: self.factors(at_least_float32(x[0]), x[1]), (weights, keys)
@@ -94,9 +103,10 @@ class Adapter:
 
     def merged(self, model: Decoder, now: Factors, start: Factors) -> Decoder:
         """The sum is taken in float32, and only then rounded to the model's type."""
-        changes = {}
-        for run in model.runs:
-            layers = slice(run.layers.start, run.layers.stop)
+        changes, first = {}, self.first_layer(model)
+        model = model.cut_at(first)
+        for run in (run for run in model.runs if run.layers.start >= first):
+            layers = slice(run.layers.start - first, run.layers.stop - first)
             for name in now:
                 linear = run.params.projections[name]
                 change = self.change(*take((now[name], start[name]), layers))

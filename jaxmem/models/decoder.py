@@ -1,5 +1,6 @@
 """The decoder's parameters: an embedding, runs of layers, and a head."""
 
+import copy
 import itertools
 import zlib
 from collections.abc import Iterable
@@ -93,6 +94,15 @@ class Decoder(nnx.Module):
                 f"and the projections {', '.join(PROJECTIONS)}.",
             )
             cuts |= {site.layer, site.layer + 1}
+        return self._cut(cuts)
+
+    def cut_at(self, layer: int) -> "Decoder":
+        """The same model, with a run that starts at `layer`."""
+        model = copy.copy(self)
+        model.runs = nnx.data(self._cut({layer}))
+        return model
+
+    def _cut(self, cuts: set[int]) -> tuple[Run, ...]:
         parts = []
         for run in self.runs:
             edges = sorted({run.layers.start, run.layers.stop} | cuts.intersection(run.layers))

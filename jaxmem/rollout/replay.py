@@ -3,7 +3,7 @@
 No Δ is stored. It is a function of θ₀ and of what the episode wrote, so the writes are run again.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -92,8 +92,8 @@ def _replay_action(
 ) -> Replayed:
     chosen = action.generation.chosen
 
-    def scores(model: Decoder, delta: FastWeights, action: Action) -> Scores:
-        under = partial(
+    def scorer(model: Decoder, delta: FastWeights) -> Callable[..., Scores]:
+        return partial(
             score,
             model,
             constraint=setting.constraint,
@@ -102,16 +102,18 @@ def _replay_action(
             prefix=forward(model, take(setting.head, None), delta, remat=remat).cache,
             remat=remat,
         )
-        return map_batches(lambda rows: under(*rows), action, chosen.any(1), setting.batch)
 
-    def under(model: Decoder, delta: FastWeights) -> Scores:
-        return run_if(chosen.any(), partial(scores, model, delta), action)
+    def scores(action: Action) -> list[Scores]:
+        # The two passes go side by side, so that XLA runs the layers that they share once.
+        scorers = [scorer(model, setting.fast_weights)]
+        if reference is not None:
+            scorers.append(scorer(reference, jax.lax.stop_gradient(setting.fast_weights)))
+        return map_batches(
+            lambda rows: [under(*rows) for under in scorers], action, chosen.any(1), setting.batch
+        )
 
-    now = under(model, setting.fast_weights)
-    before = (
-        now if reference is None else under(reference, jax.lax.stop_gradient(setting.fast_weights))
-    )
-    constant = jax.lax.stop_gradient(before.log_probs)
+    each = run_if(chosen.any(), scores, action)
+    now, constant = each[0], jax.lax.stop_gradient(each[-1].log_probs)
     return Replayed(chosen, action.generation.log_probs, now.log_probs, constant, now.entropies)
 
 

@@ -27,6 +27,8 @@ class Base(struct.PyTreeNode):
 
 def make_base(config: Training, master: Decoder) -> Base:
     dtype = resolve_dtype(config.dtype)
+    if config.learn.adapter:  # or every step would copy a scanned model to cut it there
+        master = master.cut_at(config.adapter.first_layer(master))
     return Base(jax.tree.map(lambda x: x.astype(dtype), master), config.adapter)
 
 

@@ -147,3 +147,7 @@ def test_a_shortened_passage_keeps_whole_sentences_and_their_own_questions(tmp_p
     assert [(q.answer, q.evidence) for q in episode.questions] == [("Smith", episode.turns)]
     with pytest.raises(jaxmem.InputError, match="max_words leaves no question"):
         read_squad(path, Squad(max_words=6), 0)
+    [episode] = read_squad(path, Squad(numbers_only=True), 0)
+    assert [question.answer for question in episode.questions] == ["1901"]
+    with pytest.raises(jaxmem.InputError, match="numbers_only leaves no question"):
+        read_squad(path, Squad(max_words=9, numbers_only=True), 0)

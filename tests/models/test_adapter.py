@@ -43,24 +43,27 @@ def test_every_adapter_starts_as_the_base_model_in_either_type(start, model):
         )
 
 
-@pytest.mark.parametrize("scan_layers", [True, False])
-def test_a_trained_adapter_acts_as_fast_weights_of_twice_its_rank(checkpoint, scan_layers):
+@pytest.mark.parametrize(("scan_layers", "top"), [(True, 0), (True, 2), (False, 2)])
+def test_a_trained_adapter_acts_as_fast_weights_of_twice_its_rank(checkpoint, scan_layers, top):
     model = jaxmem.load_model(checkpoint, "float32", scan_layers=scan_layers)
-    adapter, rng = Adapter("pissa", 2, 3.0, projections=("v", "up")), np.random.default_rng(0)
-    start = adapter.init(model, KEY)
+    adapter = Adapter("pissa", 2, 3.0, projections=("v", "up"), top_layers=top)
+    start, rng = adapter.init(model, KEY), np.random.default_rng(0)
     now = jax.tree.map(lambda x: x + rng.normal(0, 0.2, x.shape).astype(np.float32), start)
     delta = {
-        Site(layer, name): LowRank(
+        Site(3 + layer, name): LowRank(
             jnp.hstack([now[name].a[layer], start[name].a[layer]]),
             1.5 * jnp.vstack([now[name].b[layer], -start[name].b[layer]]),
         )
         for name in start
-        for layer in range(3)
+        for layer in range(-(top or 3), 0)
     }
     merged = adapter.merged(model, now, start)
     assert_close(jaxmem.logits(merged, IDS), jaxmem.logits(model, IDS, delta))
+    assert len(model.runs) == (1 if scan_layers else 3)
 
 
 def test_a_rank_above_a_projections_size_is_refused(model):
     with pytest.raises(jaxmem.InputError, match="at most 16, the size of the projection k"):
         Adapter(rank=17).init(model, KEY)
+    with pytest.raises(jaxmem.InputError, match="top_layers must be at most 3"):
+        Adapter(top_layers=4).init(model, KEY)
