@@ -4,10 +4,10 @@ The layers below it, the trunk, do not depend on Δ. A write runs them once and 
 """
 
 from collections.abc import Collection
+from functools import partial
 from typing import NamedTuple
 
 import optax
-from einops import rearrange
 from jaxtyping import Array, Bool, Float
 
 from jaxmem.batching import take
@@ -59,13 +59,16 @@ def run_prefix(split: Split, fast_weights: FastWeights) -> Pass:
 
 
 def run_tail(
-    split: Split, batch: Batch, hidden: Array, fast_weights: FastWeights, shared: Cache
+    split: Split,
+    batch: Batch,
+    hidden: Array,
+    fast_weights: FastWeights,
+    shared: Cache,
+    places: Array | None = None,
 ) -> Pass:
     """`shared` is the cache of `run_prefix`."""
-    model, mask = split.model, batch.tokens.mask
-    return run_layers(
-        model, split.tail, hidden, mask, fast_weights, prefix=shared, segments=batch.segments
-    )
+    run = partial(run_layers, split.model, split.tail, hidden, batch.tokens.mask, fast_weights)
+    return run(prefix=shared, segments=batch.segments, places=places)
 
 
 def measure_fit(
@@ -79,13 +82,8 @@ def measure_fit(
 
     `shared` is a cache of the prefix, to use in place of the one under this Δ.
     """
-
-    def at_targets(x: Array) -> Array:
-        return rearrange(x, "rows time d -> (rows time) d")[batch.places]
-
     shared = run_prefix(split, fast_weights).cache if shared is None else shared
-    tail = run_tail(split, batch, hidden, fast_weights, shared)
-    logits = split.model.unembed(at_targets(tail.hidden))
+    tail = run_tail(split, batch, hidden, fast_weights, shared, batch.places)
+    logits = split.model.unembed(tail.hidden[0])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.ids)
-    keys = {site: at_targets(x) for site, x in tail.keys.items()}
-    return Fit(losses * batch.targets.mask, logits.argmax(-1) == batch.targets.ids, keys)
+    return Fit(losses * batch.targets.mask, logits.argmax(-1) == batch.targets.ids, take(tail.keys, 0))

@@ -99,7 +99,7 @@ class Decoder(nnx.Module):
     def cut_at(self, layer: int) -> "Decoder":
         """The same model, with a run that starts at `layer`."""
         model = copy.copy(self)
-        model.runs = nnx.data(self._cut({layer}))
+        vars(model)["runs"] = self._cut({layer})  # NNX refuses an assignment under `grad`
         return model
 
     def _cut(self, cuts: set[int]) -> tuple[Run, ...]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmem.models.attention import KV, Layout, rotary_frequencies
 from jaxmem.models.decoder import Decoder, Run
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
-from jaxmem.models.layers import Layer, LayerOutput
+from jaxmem.models.layers import Layer, LayerOutput, at_places
 from jaxmem.tokens import Tokens
 
 
@@ -49,6 +49,7 @@ def run_layers(
     cache: Cache | None = None,
     start: Int[Array, ""] | int = 0,
     segments: Int[Array, "rows time"] | None = None,
+    places: Int[Array, "places"] | None = None,
     remat: bool = False,
 ) -> Pass:
     """Applies `runs`, which are all or some of `model.runs_for(fast_weights)`.
@@ -58,6 +59,8 @@ def run_layers(
         cache: each row's own earlier tokens. The new ones go into it from slot `start`.
         segments: for rows that pack several sequences end to end, which one each token is in.
             They do not see each other. Not for use with `cache`.
+        places: give `hidden` and `keys` at these tokens alone, as `at_places` does. That spares
+            most of the last layer's work.
         remat: a backward pass keeps each layer's input alone, and runs the layer again.
     """
     time = mask.shape[1]
@@ -76,15 +79,17 @@ def run_layers(
     for index, run in enumerate(runs):
         own = None if cache is None else cache.runs[index]
         shared = None if prefix is None else prefix.runs[index]
+        wanted, after = (places, None) if run is runs[-1] else (None, places)
         if len(run.layers) == 1:
             layer = run.layers.start
             changes = {s.projection: c for s, c in fast_weights.items() if s.layer == layer}
-            hidden, kv, inputs = call(run.params, hidden, layout, own, shared, changes)
-            keys |= {Site(layer, name): x for name, x in inputs.items()}
+            hidden, kv, inputs = call(run.params, hidden, layout, own, shared, changes, wanted)
+            keys |= {Site(layer, name): at_places(x, after) for name, x in inputs.items()}
         else:
             hidden, kv = _scan_layers(call, run.params, hidden, layout, own, shared)
+            hidden = at_places(hidden, wanted)
         caches.append(kv)
-    return Pass(hidden, Cache(tuple(caches), mask), keys)
+    return Pass(hidden if runs else at_places(hidden, places), Cache(tuple(caches), mask), keys)
 
 
 def _positions(mask: Array, segments: Array | None) -> Int[Array, "rows slots"]:
@@ -104,8 +109,9 @@ def _call_layer(
     own: KV | None,
     shared: KV | None,
     changes: dict[str, LowRank],
+    places: Array | None = None,
 ) -> LayerOutput:
-    return layer(hidden, layout, own, shared, changes)
+    return layer(hidden, layout, own, shared, changes, places)
 
 
 _call_layer_again = jax.checkpoint(_call_layer)

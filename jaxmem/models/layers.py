@@ -1,13 +1,14 @@
 """One transformer layer. Modules hold parameters and are never changed; Δ is an argument."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxmem.models.attention import KV, Layout, at_least_float32, attend, rotate
 from jaxmem.models.config import DecoderConfig
@@ -96,6 +97,11 @@ class RMSNorm(nnx.Module):
         return wide.astype(x.dtype) * self.scale[...]
 
 
+def at_places(x: Float[Array, "rows time d"], places: Int[Array, "places"] | None) -> Array:
+    """One row of the tokens at `places`, which count through the flattened rows. None keeps all."""
+    return x if places is None else rearrange(x, "rows time d -> 1 (rows time) d")[:, places]
+
+
 class LayerOutput(NamedTuple):
     hidden: Float[Array, "rows time width"]
     kv: KV
@@ -125,8 +131,10 @@ class Layer(nnx.Module):
         cache: KV | None,
         prefix: KV | None,
         changes: dict[str, LowRank],
+        places: Int[Array, "places"] | None = None,
     ) -> LayerOutput:
-        keys = {}
+        """With `places`, all that follows attention is computed for those tokens alone."""
+        keys: dict[str, Array] = {}
 
         def project(name: str, inputs: Array) -> Array:
             if name in changes:
@@ -148,8 +156,9 @@ class Layer(nnx.Module):
                 cache,
                 kv,
             )
-        mixed = attend(rotate(q, layout), kv, prefix, layout)
-        x += project("o", rearrange(mixed, "r h t d -> r t (h d)"))
+        mixed = rearrange(attend(rotate(q, layout), kv, prefix, layout), "r h t d -> r t (h d)")
+        x, mixed, keys = jax.tree.map(partial(at_places, places=places), (x, mixed, keys))
+        x += project("o", mixed)
 
         normed = self.mlp_norm(x)
         x += project("down", jax.nn.silu(project("gate", normed)) * project("up", normed))

@@ -77,3 +77,13 @@ def test_attention_memory_is_linear_in_the_context(model, transform):
     long = scratch_bytes(12_288)
     assert long < 4.5 * scratch_bytes(3072)  # a square would make it 16
     assert long < 4 * 12_288**2  # less than the scores of a single head
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_pass_for_some_places_is_the_whole_pass_there(model, layer):
+    delta = random_delta(model, 0, [Site(layer, "k"), Site(layer, "down")])
+    ids, places = IDS.reshape(2, 6), np.array([9, 0, 4])
+    inputs = model, model.runs_for(delta), model.embed(ids), ids >= 0, delta
+    whole, some = run_layers(*inputs), run_layers(*inputs, places=places)
+    there = jax.tree.map(lambda x: x.reshape(1, 12, -1)[:, places], (whole.hidden, whole.keys))
+    assert_close((some.hidden, some.keys), there)

@@ -83,6 +83,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(grpo, tmp_path):
     config = grpo(
         *("rule=sgd", "grpo.refresh_every=2", "grpo.remat=false", "grpo.tokens=['answer']"),
         *("steps=4", "learn.adapter=0.01", "adapter.start=geora", "optimizer.updates=2"),
+        "adapter.top_layers=2",
     )
     cut, whole = tmp_path / "cut", tmp_path / "whole"
     for out, steps in ((cut, 3), (cut, None), (whole, None)):
