@@ -3,7 +3,7 @@ VENV ?= .venv
 NOTEBOOKS ?= notebooks/*.ipynb
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-real test-peers gpu-check tpu-check notebooks lint
+.PHONY: demo test test-slow test-mesh test-real test-peers gpu-check tpu-check notebooks lint
 
 demo: $(VENV)/.installed  ## Read a chat into fast weights and answer from them
 	$(BIN)/jaxmem demo
@@ -14,6 +14,9 @@ test: $(VENV)/.installed-dev  ## The quick tests: no download, no torch
 test-slow: $(VENV)/.installed-dev  ## The manual's examples, and the tests that compile for long
 	$(BIN)/pytest -q -n 2 -m slow
 
+test-mesh: $(VENV)/.installed-dev  ## Meshes of 8 virtual devices, and two processes over loopback
+	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q -n 2 --dist loadfile -m mesh
+
 test-real: $(VENV)/.installed-dev  ## The tests on real SmolLM2 checkpoints
 	$(BIN)/pytest -q -m real_model
 
@@ -23,18 +26,20 @@ test-peers:  ## The comparisons with transformers, in an environment of their ow
 	$(VENV)/bin/pip install -q $(TORCH) -e '.[dev,peers]'
 	$(VENV)/bin/pytest -q -m peers
 
-# This one installs nothing: it uses PYTHON's own jax[cuda], torch, transformers, peft and pytest.
+# This one installs nothing: it uses PYTHON's own jax[cuda], torch, transformers, peft,
+# pytest, pytest-xdist and hypothesis.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(PYTHONPATH)
 gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE := false
 gpu-check:  ## The GPU kernels' tests, the benchmarks and the PEFT baseline
-	$(PYTHON) -c 'import jax; assert jax.default_backend() == "gpu", "JAX sees no GPU."'
+	$(PYTHON) -c 'from jaxmem_kernels.choice import candidates; \
+	assert "gpu:128" in candidates(), "The kernels need a Hopper GPU and jax 0.11.2 or later."'
 	$(PYTHON) -m pytest -q -n 8 tests/kernels -m 'not libtpu' -k 'not tpu and not lower'
 	$(PYTHON) -m jaxmem bench kernels --shape qwen3-4b --tune --plot runs/roofline-kernels.png
 	$(PYTHON) -m experiments.peft_baseline --model smollm2-135m --repeats 3
 
 # Without these settings, libtpu looks for a cloud's metadata server.
 tpu-check: VENV := .venv-tpu
-tpu-check:  ## Compile the TPU kernels for a v5e and a v6e, with no TPU. Needs Python 3.12
+tpu-check:  ## Compile the kernels and a training step for a v5e and a v6e, with no TPU. Needs Python 3.12
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -e '.[dev,tpu]'
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_ID=0 \

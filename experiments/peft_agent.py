@@ -103,7 +103,9 @@ class Peer:
                 self._factor(which, adapter, site).data.copy_(torch.from_numpy(np.array(factor).T))
 
     def b_factors(self, adapter: int) -> dict[Site, np.ndarray]:
-        return {s: self._factor("B", adapter, s).detach().cpu().numpy().T for s in self.sites}
+        return {
+            s: self._factor("B", adapter, s).detach().cpu().numpy().T.copy() for s in self.sites
+        }
 
     def _padded(self, sequences: Ids) -> dict[str, torch.Tensor]:
         """On the left, so that every row's answer is at its end."""
@@ -162,9 +164,9 @@ class Peer:
 
     def episodes(
         self, settings: Settings, size: int, params: Params, segments: Any, questions: Tokens
-    ) -> tuple[Ids, Ids]:
-        """All that is extracted and answered. `size` episodes decode as one batch."""
-        extracted, answers = [], []
+    ) -> tuple[Ids, Ids, list[dict[Site, np.ndarray]]]:
+        """All that is extracted and answered, and each B. `size` episodes decode as one batch."""
+        extracted, answers, factors = [], [], []
         (template, grammar), limit = params.extractor, settings.extraction.tokens
         empty = self.rule.init(params.model, params.rule).fast_weights
         for first in range(0, len(questions.ids), size):
@@ -181,4 +183,5 @@ class Peer:
             replies = self._constrained(params.template.head, prompts, params.stop, most)
             extracted += [row for rows in said for row in rows]
             answers += [row for rows in replies for row in rows]
-        return extracted, answers
+            factors += map(self.b_factors, range(size))
+        return extracted, answers, factors

@@ -20,6 +20,7 @@ import tyro
 
 import jaxmem
 from experiments.peft_agent import Peer, rows_of
+from jaxmem.batching import take
 from jaxmem.hardware import model_cases
 from jaxmem.hardware.bench import write_word_tokenizer
 from jaxmem.hardware.ceilings import measure_ceilings
@@ -43,6 +44,10 @@ class Match(NamedTuple):
     agrees: Callable[[Any, Any], bool]
 
 
+def same_b(delta: Any, theirs: Any) -> bool:
+    return all(abs(b - theirs[s]).max() <= 0.01 * abs(b).max() for s, (_, b) in delta.items())
+
+
 def matches(suite: Suite, model: Any, tokenizer: Any, peer: Peer) -> Iterator[Match]:
     cases = getattr(model_cases, f"{suite}_cases")(model, tokenizer, BENCH_SETTINGS, KEY)
     if suite == "write":
@@ -54,14 +59,8 @@ def matches(suite: Suite, model: Any, tokenizer: Any, peer: Peer) -> Iterator[Ma
             peer.write(0, rows, lean)
             return peer.b_factors(0)
 
-        def same_b(ours: Any, theirs: Any) -> bool:
-            delta = ours[0].fast_weights
-            return all(
-                abs(b - theirs[s]).max() < 0.01 * abs(b).max() for s, (_, b) in delta.items()
-            )
-
         peers = {"answers' logits": partial(write, True), "all logits": partial(write, False)}
-        yield Match(sgd, peers, same_b)
+        yield Match(sgd, peers, lambda ours, theirs: same_b(ours[0].fast_weights, theirs))
         yield Match(ridge, peers, lambda *_: True)  # PEFT has no such rule, and does `sgd`'s work
     elif suite == "decode":
         for case in cases:
@@ -74,13 +73,15 @@ def matches(suite: Suite, model: Any, tokenizer: Any, peer: Peer) -> Iterator[Ma
         [case] = cases
         play = partial(peer.episodes, BENCH_SETTINGS, **case.arguments)
 
-        def same_text(ours: Any, theirs: Any) -> bool:
-            _, (steps, answers, _) = ours
+        def same_episodes(ours: Any, theirs: Any) -> bool:
+            state, (steps, answers, _) = ours
             extracted = [row for row in steps.extraction.generation.tokens.to_lists() if row]
-            return (extracted, answers.generation.tokens.to_lists()) == theirs
+            deltas = (take(state.memory.fast_weights, n) for n in range(EPISODES))
+            same_text = (extracted, answers.generation.tokens.to_lists()) == theirs[:2]
+            return same_text and all(map(same_b, deltas, theirs[2]))
 
         peers = {"in one batch": partial(play, EPISODES), "in turn": partial(play, 1)}
-        yield Match(case, peers, same_text)
+        yield Match(case, peers, same_episodes)
 
 
 def race(match: Match, repeats: int) -> dict[str, Any]:

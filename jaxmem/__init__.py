@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jaxmem.evaluation.predictions import score as score
     from jaxmem.evaluation.runner import evaluate as evaluate
     from jaxmem.hardware.bench import bench as bench
+    from jaxmem.hardware.plan import plan as plan
     from jaxmem.memory.chain import quiz as quiz
     from jaxmem.memory.chain import write_all as write_all
     from jaxmem.memory.unrolling import Unrolling as Unrolling
@@ -59,6 +60,7 @@ _HOMES = {
     "logits": "models.forward",
     "make_agent": "rollout.agents",
     "override": "settings",
+    "plan": "hardware.plan",
     "quiz": "memory.chain",
     "read_experiment": "evaluation.experiment",
     "read_file": "data.user_files",

@@ -1,7 +1,7 @@
 """Working through the rows of a pytree a batch at a time, inside `jit`."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,13 @@ def take(rows: X, index: ArrayLike | slice | None) -> X:
 
 def select(condition: Bool[Array, ""], if_true: X, if_false: X) -> X:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), if_true, if_false)
+
+
+def map_rows(f: Callable[..., Y], *arguments: Any) -> Y:
+    """`vmap`, but one row goes without it, so that a `cond` can still skip its padding."""
+    if len(jax.tree.leaves(arguments)[0]) == 1:
+        return take(f(*take(arguments, 0)), None)
+    return jax.vmap(f)(*arguments)
 
 
 def in_batches(rows: X, size: int) -> X:

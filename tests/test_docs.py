@@ -71,7 +71,7 @@ def test_the_manual_gives_the_defaults_that_a_stored_memory_changes():
 
 
 def test_the_manual_gives_every_default():
-    assert documented_defaults("settings.md", "training.md", "grpo.md") == {
+    assert documented_defaults("settings.md", "training.md", "grpo.md", "scaling.md") == {
         key: value
         for key, value in defaults(jaxmem.Training()).items()
         if not re.match(r"prompts\.|learn\.|\w+\.sampler\.", key)

@@ -88,6 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "compare": evaluation.compare,
                 "train": train,
                 "bench": hardware.bench,
+                "plan": hardware.plan,
             },
             prog="jaxmem",
             description="Memory in a language model's weights.",

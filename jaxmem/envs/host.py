@@ -1,6 +1,7 @@
 """A Python environment on text, lifted into the scan. No other rollout has a host callback."""
 
 import logging
+import threading
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,6 +19,9 @@ from jaxmem.envs.stream import Chunk, Stream, StreamShape, plan_steps
 from jaxmem.errors import require
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
+
+# Each device of a mesh's row calls back, and all must get the reply that the first one got.
+_one_call = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class HostEnvironment:
         return Stream().step(state, Chunk(spans, inputs.done), actions)
 
     def _show(self, task: Array, actions: Tokens, acted: Array) -> Tokens:
-        spans = _reply(self, int(task), self.texts(actions))[1] if np.asarray(acted) else []
+        with _one_call:
+            spans = _reply(self, int(task), self.texts(actions))[1] if np.asarray(acted) else []
         rows = [span.ids for span in spans] + [[]] * (self.shape.spans - len(spans))
         return Tokens(*padded(rows, self.shape.span_tokens))  # type: ignore[arg-type]
 

@@ -90,17 +90,34 @@ class Panel:
         self, agent: Agent, episodes: Sequence[tuple[Material, Path]], report: Report
     ) -> None:
         """Reads in groups of `episode_batch`, and leaves the results where `run` finds them."""
-        reader = self.text_agent(agent, report)
-        sittings = {
-            self._snapshot(agent, sitting.scratch): sitting
-            for material, scratch in episodes
-            for sitting in self._sittings(agent, material, scratch)
-        }
-        size, paths = agent.episode_batch, list(sittings)
-        for first in range(0, len(paths), size):
-            group = [(path, sittings[path]) for path in paths[first : first + size]]
-            scans = [reader.scan(s.material.source, s.key, s.question, path) for path, s in group]
-            name = f"{first + 1} to {first + len(group)} of {len(paths)} together"
+        sittings = [s for material, at in episodes for s in self._sittings(agent, material, at)]
+        missing = [
+            sitting._replace(scratch=sitting.scratch / "extraction")
+            for sitting in sittings
+            if (path := self._pairs_file(agent, sitting)) and not path.exists()
+        ]
+        if missing:
+            extractor, progress = _extractor(agent), within("pairs", report)
+            self._read_groups(extractor, missing, lambda _: None, progress)
+        self._read_groups(
+            agent, sittings, lambda s: self._shared_pairs(agent, s, report)[0], report
+        )
+
+    def _read_groups(
+        self,
+        agent: Agent,
+        sittings: Sequence[_Sitting],
+        pairs_of: Callable[[_Sitting], Pairs | None],
+        report: Report,
+    ) -> None:
+        reader, size = self.text_agent(agent, report), agent.episode_batch
+        distinct = list({self._snapshot(agent, s.scratch): s for s in sittings}.items())
+        for first in range(0, len(distinct), size):
+            scans = [
+                reader.scan(s.material.source, s.key, s.question, path, pairs_of(s))
+                for path, s in distinct[first : first + size]
+            ]
+            name = f"{first + 1} to {first + len(scans)} of {len(distinct)} together"
             run_scans(reader.params, scans, size, within(name, report))
 
     def _sittings(self, agent: Agent, material: Material, scratch: Path) -> list[_Sitting]:
@@ -125,7 +142,7 @@ class Panel:
         if isinstance(source, Task):
             read = partial(reader.act, source)
         else:
-            pairs, seconds = self._shared_pairs(agent, source, key, scratch, report)
+            pairs, seconds = self._shared_pairs(agent, sitting, report)
             read = partial(reader.read, source, pairs=pairs)
         snapshot = self._snapshot(agent, scratch)
         known = read(key, question=sitting.question, snapshot=snapshot, report=report)
@@ -145,31 +162,43 @@ class Panel:
         asked = (parts for _, parts in material.questions)
         return [Outcome([next(answers) for _ in parts], *had) for parts in asked], costs
 
-    def _shared_pairs(
-        self, agent: Agent, turns: Sequence[Turn], key: Array, scratch: Path, report: Report
-    ) -> tuple[Pairs | None, float]:
+    def _pairs_file(self, agent: Agent, sitting: _Sitting) -> Path | None:
         """Pairs that depend on their spans alone are extracted once, for all agents and runs."""
-        reading, extraction = agent.reading, agent.reading.extraction
-        if extraction is None or not shares_pairs(agent) or any(turn.pair for turn in turns):
-            return None, 0.0
+        reading, extraction, turns = (
+            agent.reading,
+            agent.reading.extraction,
+            sitting.material.source,
+        )
+        if extraction is None or not shares_pairs(agent):
+            return None
+        if isinstance(turns, Task) or any(turn.pair for turn in turns):
+            return None
         name = digest(
             (_EXTRACTION_FORMAT, version("jaxmem")),
             (self.fingerprint, self.model.embedding[...].dtype.name, jax.devices()[0].device_kind),
             (describe_reading(reading)["extraction"], describe(agent.prompts.extract)),
             (reading.shape.span_tokens, reading.shape.join_turns, describe(reading.environment)),
-            jax.random.key_data(key).tolist() if extraction.sampler.temperature else None,
+            jax.random.key_data(sitting.key).tolist() if extraction.sampler.temperature else None,
             describe(list(turns)),
         )
-        path, blank = cache_folder() / "extractions" / f"{name}.safetensors", np.zeros(())
+        return cache_folder() / "extractions" / f"{name}.safetensors"
+
+    def _shared_pairs(
+        self, agent: Agent, sitting: _Sitting, report: Report
+    ) -> tuple[Pairs | None, float]:
+        if (path := self._pairs_file(agent, sitting)) is None:
+            return None, 0.0
+        (material, key, scratch), name, blank = sitting, path.stem, np.zeros(())
+        assert not isinstance(material.source, Task)
         with suppress(InputError, FileNotFoundError):
             like = Pairs(Tokens.empty(0), Tokens.empty(0), jax.numpy.zeros(0)), blank
             pairs, seconds = jax.device_get(load_snapshot(path, like, name))
             return pairs, float(seconds)
 
-        extractor = replace(agent, reading=replace(reading, rule=None, final_write=True))
+        extractor = _extractor(agent)
         reader, progress = self.text_agent(extractor, report), within("pairs", report)
         snapshot = self._snapshot(extractor, scratch / "extraction")
-        found = reader.read(turns, key, snapshot=snapshot, report=progress)
+        found = reader.read(material.source, key, snapshot=snapshot, report=progress)
         try:
             save_snapshot(path, (found.pairs, blank + found.seconds), name)
         except InputError as error:
@@ -189,6 +218,10 @@ class Panel:
         rules = list(dict.fromkeys([None, *(rule for rule, *_ in self._prepared)]))
         described = describe_reading(agent.reading), describe(agent.prompts)
         return scratch / f"{digest(rules.index(agent.reading.rule), described)}.safetensors"
+
+
+def _extractor(agent: Agent) -> Agent:
+    return replace(agent, reading=replace(agent.reading, rule=None, final_write=True))
 
 
 def shares_pairs(agent: Agent) -> bool:

@@ -2,11 +2,15 @@
 
 import json
 import logging
+import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from jaxmem.data.episodes import Episode
 from jaxmem.errors import InputError
@@ -20,6 +24,8 @@ from jaxmem.host.files import digest, read_json_object, write_text
 from jaxmem.host.progress import Report, within
 from jaxmem.host.resources import peak_memory, restart_peak
 from jaxmem.models.checkpoint import load_model
+from jaxmem.parallel.mesh import local, make_mesh
+from jaxmem.parallel.processes import from_all, from_leader, leads
 from jaxmem.text.tokenizer import load_tokenizer
 
 Part = dict[str, Any]
@@ -28,33 +34,52 @@ Part = dict[str, Any]
 _log = logging.getLogger(__name__)
 
 
-def run_parts(plan: Plan, fingerprint: str, scratch: Path, report: Report) -> Iterator[Part]:
-    """Each part, from the scratch folder if it has already run."""
+def run_parts(plan: Plan, fingerprint: str, scratch: Path, report: Report) -> list[Part]:
+    """Every part, in order. The processes take the episodes in turn, and the leader saves."""
+    folder, count = scratch / "parts", len(plan.sound_episodes)
+    parts = from_leader(lambda: {p.stem: read_json_object(p) for p in folder.glob("[0-9]*.json")})
+    numbers = range(jax.process_index(), count, jax.process_count())
+    mine = _run(plan, numbers, parts, fingerprint, scratch / "readings", report)
+    for _ in range(math.ceil(count / jax.process_count()) * len(plan.entrants)):
+        for name, part in from_all(lambda: islice(mine, 1)):
+            if name not in parts and "error" not in part and leads():
+                write_text(folder / f"{name}.json", json.dumps(part))
+            parts[name] = part
+    return [parts[f"{n}-{index}"] for n in range(count) for index in range(len(plan.entrants))]
+
+
+def _run(
+    plan: Plan,
+    numbers: range,
+    done: Mapping[str, Part],
+    fingerprint: str,
+    readings: Path,
+    report: Report,
+) -> Iterator[tuple[str, Part]]:
+    """The parts of some episodes, with their names."""
     report("loading the model", 0, 1)
-    tokenizer, model = load_tokenizer(plan.model), load_model(plan.model, plan.settings.dtype)
+    mesh, tokenizer = local(make_mesh(plan.settings.mesh)), load_tokenizer(plan.model)
+    model = load_model(plan.model, plan.settings.dtype, mesh=mesh)
     panel = Panel(model, tokenizer, fingerprint, plan.request.seed)
-    entrants = plan.fitted_entrants(model.config, model.embedding[...].dtype.itemsize)
+    entrants = plan.fitted_entrants(model.config, model.embedding[...].dtype.itemsize, mesh)
     for entrant in entrants:  # now, so that a wrong setting costs no reading
         panel.text_agent(entrant.agent, within(entrant.label, report))
 
-    episodes, readings = plan.sound_episodes, scratch / "readings"
+    episodes = plan.sound_episodes[numbers.start :: numbers.step]
     last_use = {e.text_id(episode): n for n, episode in enumerate(episodes) for e in entrants}
-    for number, episode in enumerate(episodes):
-        place = f" ({number + 1} of {len(episodes)})" * (len(episodes) > 2)
+    for n, episode in enumerate(episodes):
+        place = f" ({n + 1} of {len(episodes)})" * (len(episodes) > 2)
         for index, entrant in enumerate(entrants):
-            path = scratch / "parts" / f"{number}-{index}.json"
-            if path.exists():
-                yield read_json_object(path)
+            if (name := f"{numbers[n]}-{index}") in done:
+                yield name, done[name]
                 continue
             progress = within(f"{episode.id}{place}, {entrant.label}", report)
             restart_peak()
-            entrant = _read_ahead(panel, entrant, episodes, number, readings, progress)
+            entrant = _read_ahead(panel, entrant, episodes, n, readings, progress)
             part, entrants[index] = _attempt(plan, panel, entrant, episode, readings, progress)
-            if "error" not in part:
-                write_text(path, json.dumps(part))
-            yield part
-        for name in (name for name, last in last_use.items() if last == number):
-            shutil.rmtree(readings / digest(name), ignore_errors=True)
+            yield name, part
+        for text in (text for text, last in last_use.items() if last == n):
+            shutil.rmtree(readings / digest(text), ignore_errors=True)
 
 
 def _read_ahead(

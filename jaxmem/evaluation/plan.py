@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
 from jaxmem.data import clbench
 from jaxmem.data.episodes import Episode
 from jaxmem.errors import require
@@ -14,18 +16,20 @@ from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.entrants import Entrant, make_entrants
 from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.panel import shares_pairs
-from jaxmem.evaluation.sizes import fitted, with_batches
+from jaxmem.evaluation.sizes import fitted, layer_weights, with_batches
 from jaxmem.host.files import sha256
 from jaxmem.host.hub import model_fingerprint
 from jaxmem.host.progress import Report
 from jaxmem.host.resources import memory_limit
 from jaxmem.models.config import DecoderConfig
+from jaxmem.parallel.mesh import MESH_KEYS, rows_of
+from jaxmem.parallel.processes import connect
 from jaxmem.rollout.agents import Agent, Settings, seed_key
 from jaxmem.settings import identify
 
 MAY_CHANGE = (
     *("model", "versions", "longmemeval.histories"),  # the hashes stand for the first and the last
-    *("episode_batch", "extraction.batch", "answering.batch"),
+    *("episode_batch", "extraction.batch", "answering.batch", *MESH_KEYS),
     *("judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens"),
 )
 """When a run is resumed."""
@@ -48,16 +52,22 @@ class Plan:
     def sound_episodes(self) -> list[Episode]:
         return [episode for episode in self.episodes if not episode.error]
 
-    def fitted_entrants(self, config: DecoderConfig, itemsize: int) -> list[Entrant]:
-        """With batches that the device can hold, and that the episodes can fill."""
+    def fitted_entrants(
+        self, config: DecoderConfig, itemsize: int, mesh: Mesh | None = None
+    ) -> list[Entrant]:
+        """With batches that the devices can hold, and that the episodes can fill."""
+        rows, limit = rows_of(mesh), memory_limit()
+        if mesh:  # the other devices of a row hold their parts of θ₀
+            limit += int(layer_weights(config) * itemsize * (1 - rows / mesh.size))
 
         def fit(entrant: Entrant) -> Entrant:
             agent, episodes = entrant.agent, self.sound_episodes
             readings = sum(entrant.readings(episode) for episode in episodes)
             # A shared extraction already fills a batch with its spans.
             samples = episodes[0].task or (agent.reading.consolidates and not shares_pairs(agent))
-            agent = with_batches(agent, (readings if samples else 1, math.inf, math.inf))
-            return entrant._replace(agent=fitted(agent, config, itemsize, memory_limit()))
+            most = math.ceil(readings / rows) if samples else 1
+            agent = fitted(with_batches(agent, (most, math.inf, math.inf)), config, itemsize, limit)
+            return entrant._replace(agent=replace(agent, episode_batch=agent.episode_batch * rows))
 
         return list(map(fit, self.entrants))
 
@@ -96,6 +106,7 @@ def make_plan(
 ) -> Plan:
     found = find_benchmark(benchmark)
     chosen = settings_for(found, settings)
+    connect(chosen.mesh)
     chosen = replace(chosen, context_spans=chosen.context_spans or found.context_spans)
     entrants = make_entrants(agents, control, chosen)
     seed_key(seed)

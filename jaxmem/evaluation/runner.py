@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from jaxmem.evaluation.scoring import judged_rows, standings
 from jaxmem.host.files import exclusively
 from jaxmem.host.hub import DEFAULT_MODEL
 from jaxmem.host.progress import Report, silent
+from jaxmem.parallel.mesh import make_mesh
+from jaxmem.parallel.processes import as_one_run, from_all, from_leader
 from jaxmem.rollout.agents import Agent, Settings
 
 _TOTALS = ("seconds", "pairs", "rejected_writes", "evicted_slots")
@@ -66,34 +69,44 @@ def evaluate(
     )
     if dry_run:
         return estimate(plan)
-    folder, header = RunFolder(Path(out).expanduser()), plan.header()
-    if (finished := folder.open(header, MAY_CHANGE)) is not None:
-        _log.warning("%s is finished: these are its stored results.", out)
-        return finished
-    if plan.benchmark.official == "judged" and not plan.settings.judge.model:
-        _log.warning("No judge.model is set, so the official score must wait for `jaxmem compare`.")
-    with exclusively(folder.scratch):
+    make_mesh(plan.settings.mesh)  # so that a wrong one starts no run
+    with as_one_run(Path(out).expanduser()) as path, ExitStack() as stack:
+        folder, header = RunFolder(path), plan.header()
+        if (finished := from_all(lambda: [folder.open(header, MAY_CHANGE)])[0]) is not None:
+            _log.warning("%s is finished: these are its stored results.", out)
+            return finished
+        if plan.benchmark.official == "judged" and not plan.settings.judge.model:
+            message = "No judge.model is set, so the official score must wait for `jaxmem compare`."
+            _log.warning(message)
+        from_leader(lambda: stack.enter_context(exclusively(folder.scratch)))
         try:
-            require_judge(plan.settings.judge)
-            parts = list(run_parts(plan, header["config"]["model_sha256"], folder.scratch, report))
+            from_leader(lambda: require_judge(plan.settings.judge))
+            parts = run_parts(plan, header["config"]["model_sha256"], folder.scratch, report)
             if all("error" in part for part in parts):
                 raise InputError(f"No episode could be run. {parts[0]['error']}")
         except BaseException:
             folder.abandon_if_unused()
             raise
-        rows = [row for part in parts for row in part["predictions"]]
-        if plan.settings.judge.model:
-            judge = Judge(plan.settings.judge, folder.scratch / "verdicts")
-            questions = {q.id: q for episode in plan.episodes for q in episode.questions}
-            rows = judged_rows(plan.benchmark, rows, questions, judge, report)
-        if (export := plan.benchmark.export) and plan.request.data:
-            for label in (entrant.label for entrant in plan.entrants):
-                mine = {row["id"]: row["prediction"] for row in rows if row["agent"] == label}
-                folder.export(label, *export(mine, plan.request.data))
-        results = folder.finish(header | _results(plan, parts, rows), rows)
-    if not any(agent["failed"] or agent["judge_failures"] for agent in results["agents"].values()):
-        shutil.rmtree(folder.scratch)
+        results = from_leader(lambda: _finish(plan, folder, header, parts, report))
+        stack.close()
+        if not any(one["failed"] or one["judge_failures"] for one in results["agents"].values()):
+            shutil.rmtree(folder.scratch)
     return results
+
+
+def _finish(
+    plan: Plan, folder: RunFolder, header: dict[str, Any], parts: Sequence[Part], report: Report
+) -> dict[str, Any]:
+    rows = [row for part in parts for row in part["predictions"]]
+    if plan.settings.judge.model:
+        judge = Judge(plan.settings.judge, folder.scratch / "verdicts")
+        questions = {q.id: q for episode in plan.episodes for q in episode.questions}
+        rows = judged_rows(plan.benchmark, rows, questions, judge, report)
+    if (export := plan.benchmark.export) and plan.request.data:
+        for label in (entrant.label for entrant in plan.entrants):
+            mine = {row["id"]: row["prediction"] for row in rows if row["agent"] == label}
+            folder.export(label, *export(mine, plan.request.data))
+    return folder.finish(header | _results(plan, parts, rows), rows)
 
 
 def _results(plan: Plan, parts: Sequence[Part], rows: list[dict[str, Any]]) -> dict[str, Any]:

@@ -21,6 +21,10 @@ def layer_weights(config: DecoderConfig) -> int:
     return config.layers * sum(inputs * outputs for inputs, outputs in shapes)
 
 
+def _weights(config: DecoderConfig) -> int:
+    return layer_weights(config) + config.vocab_size * config.width * (1 if config.tied_head else 2)
+
+
 def _row_bytes(config: DecoderConfig, itemsize: int, shared: int, prompt: int, reply: int) -> int:
     """One sequence of a batch. Its cache is held twice while it grows, and scores in float32."""
     cache = (
@@ -49,8 +53,7 @@ class _Needs(NamedTuple):
 
 def _needs(agent: Agent, config: DecoderConfig, itemsize: int) -> _Needs:
     reading, shape, row = agent.reading, agent.reading.shape, partial(_row_bytes, config, itemsize)
-    tables = config.vocab_size * config.width * (1 if config.tied_head else 2)
-    fixed = _RUNTIME_BYTES + (layer_weights(config) + tables) * itemsize
+    fixed = _RUNTIME_BYTES + _weights(config) * itemsize
     shared = HEAD_TOKENS + (shape.context_budget + reading.memory_tokens) * agent.shows_context
     # A write holds the logits of its rows and their gradients; a calibration, squares of the MLP.
     episode = row(0, shared, 0) + 4 * 1024 * config.vocab_size * bool(reading.rule)
@@ -92,3 +95,33 @@ def peak_bytes(agent: Agent, config: DecoderConfig, itemsize: int, questions: in
     reading = sizes.episodes * (needs.episode + needs.span * sizes.spans)
     answering = needs.episode + needs.question * min(sizes.questions, questions)
     return int(needs.fixed + max(reading, answering))
+
+
+def training_bytes(
+    agent: Agent,
+    config: DecoderConfig,
+    itemsize: int,
+    mesh: tuple[int, int],
+    *,
+    rollouts: int,
+    replayed: int,
+    remat: bool,
+    masters: bool,
+) -> dict[str, int]:
+    """Of one device in a GRPO step, while it plays `rollouts`, and while it replays some."""
+    (data, model), weights, reading = mesh, _weights(config), agent.reading
+    parts = 1 if config.kv_heads % model else model
+    own = replace(config, heads=config.heads // parts, kv_heads=config.kv_heads // parts)
+    needs = _needs(agent, replace(own, mlp_width=config.mlp_width // model), itemsize)
+    copy = weights * itemsize / model
+    # θ₀ as it started and as it is now. Masters have Adam's two moments beside them.
+    held = 2 * copy + masters * 3 * 4 * weights / (data * model)
+    playing = needs.episode + max(needs.span * batches_of(agent).spans, needs.question)
+
+    tokens = HEAD_TOKENS + reading.shape.context_budget + reading.memory_tokens
+    layer = tokens * 4 * (6 * config.width + 4 * config.mlp_width / model)
+    kept = config.layers * (tokens * 4 * config.width if remat else layer)
+    # One replay's gradient, and in float32 its sum and the optimiser's step.
+    gradient = copy + masters * 2 * 4 * weights / (data * model)
+    replaying = gradient + replayed * (kept + 2 * layer + needs.episode)
+    return {"read": int(held + rollouts * playing), "update": int(held + replaying)}

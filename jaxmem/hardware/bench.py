@@ -1,6 +1,9 @@
 """`bench`: the speed of this device on jaxmem's work, with random weights."""
 
+import logging
+import math
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,10 +12,11 @@ import jax
 
 from jaxmem.errors import require, unknown
 from jaxmem.hardware import model_cases
-from jaxmem.hardware.ceilings import measure_ceilings, plot_roofline
+from jaxmem.hardware.ceilings import Ceilings, measure_ceilings, plot_roofline
 from jaxmem.hardware.kernel_cases import kernel_cases
 from jaxmem.hardware.shapes import named_shape
 from jaxmem.hardware.timing import measure
+from jaxmem.host.files import write_bytes
 from jaxmem.host.progress import Report, silent
 from jaxmem.models.checkpoint import resolve_dtype
 from jaxmem.models.config import DecoderConfig
@@ -20,7 +24,7 @@ from jaxmem.models.decoder import random_model
 from jaxmem.models.toy import write_toy_tokenizer
 from jaxmem.rollout.agents import Settings, seed_key
 from jaxmem.text.tokenizer import load_tokenizer
-from jaxmem_kernels.choice import candidates, remember
+from jaxmem_kernels.choice import Problem, candidates, remember
 
 _OF_MODELS = {
     "write": model_cases.write_cases,
@@ -28,6 +32,7 @@ _OF_MODELS = {
     "rollout": model_cases.rollout_cases,
 }
 _SUITES = ("all", "kernels", *_OF_MODELS)
+_PICTURES = (".png", ".svg", ".pdf")
 _MARGIN = 0.97  # a kernel has to beat XLA by more than a timing's noise
 Row = dict[str, Any]
 
@@ -49,7 +54,7 @@ def bench(
     Args:
         implementation: of the low-rank operations in a model. `kernels` times all that can run.
         tune: remember the fastest for each of `kernels`' cases, which `auto` then uses.
-        plot: a PNG file for the roofline.
+        plot: a `.png`, `.svg` or `.pdf` file for the roofline.
     """
     if suite not in _SUITES:
         raise unknown("suite", suite, _SUITES)
@@ -57,6 +62,14 @@ def bench(
         raise unknown("implementation for this device", implementation, runnable)
     require(repeats > 0, "repeats must be 1 or more.")
     require(not tune or suite in ("all", "kernels"), "Only the suite `kernels` can tune.")
+    if plot is not None:
+        require(Path(plot).suffix in _PICTURES, f"{plot} must end in {' or '.join(_PICTURES)}.")
+        write_bytes(trial := Path(plot).with_suffix(".trial"), b"")  # now, and not after the work
+        trial.unlink()
+    if jax.default_backend() == "gpu" and not candidates()[1:]:
+        logging.getLogger(__name__).warning(
+            "The kernels need a Hopper GPU and jax 0.11.2 or later."
+        )
     config, dtype, key = named_shape(shape), resolve_dtype(settings.dtype), seed_key(seed)
 
     report("measuring the ceilings", 0, 1)
@@ -74,6 +87,8 @@ def bench(
             for case in cases(model, tokenizer, settings, key) if suite in ("all", name) else ():
                 report(case.name, 0, 1)
                 rows.append(measure(case, implementation, repeats))
+    # A shared machine's speed drifts, so each ceiling is the better of two.
+    ceilings = Ceilings(*map(max, ceilings, measure_ceilings(dtype)))
     rows = [row | {"shape": shape, "dtype": dtype.name} | ceilings.against(row) for row in rows]
     if plot is not None:
         plot_roofline(Path(plot), rows, ceilings)
@@ -88,22 +103,29 @@ def _kernel_rows(
     tune: bool,
     report: Report,
 ) -> Iterator[Row]:
+    measured = {}
     for problem, case in kernel_cases(config, settings, resolve_dtype(settings.dtype), key):
         report(case.name, 0, 1)
-        rows = [measure(case, name, repeats) for name in candidates()]
-        if tune:
-            remember({problem: fastest(rows)})
-        yield from rows
+        measured[problem] = [measure(case, name, repeats) for name in candidates()]
+        yield from measured[problem]
+    if tune:
+        remember({problem: fastest(_with_gradient(problem, measured)) for problem in measured})
+
+
+def _with_gradient(problem: Problem, measured: dict[Problem, list[Row]]) -> list[Row]:
+    """A projection's backward pass runs the update, by the same implementation."""
+    updates = (rows for p, rows in measured.items() if p[:-1] == ("update", *problem[1:-1]))
+    backward = next(updates, []) if problem.operation == "projection" else []
+    return measured[problem] + backward
 
 
 def fastest(rows: list[Row]) -> str:
-    """Of one case's implementations. One that was wrong has no time, and cannot win."""
-    seconds = {
-        row["implementation"]: row["seconds"] * (_MARGIN if row["implementation"] == "xla" else 1)
-        for row in rows
-        if row["seconds"]
-    }
-    return min(seconds, key=seconds.__getitem__, default="xla")
+    """By the sum of its rows. One that failed cannot win, and nothing wins against no time."""
+    seconds: dict[str, float] = defaultdict(float)
+    for row in rows:
+        seconds[row["implementation"]] += row["seconds"] or math.inf
+    seconds["xla"] *= _MARGIN
+    return min(seconds, key=seconds.__getitem__) if seconds["xla"] < math.inf else "xla"
 
 
 def write_word_tokenizer(folder: Path, settings: Settings) -> None:

@@ -31,7 +31,7 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(dtype: DTypeLike) -> Ceilings:
-    """A large square product, and the fastest of three ways to read more than any cache holds."""
+    """The faster of two products, and of three ways to read more than any cache holds."""
 
     def fastest(function: Callable[..., Any], *arguments: jax.Array) -> float:
         program = jax.jit(function)
@@ -41,9 +41,12 @@ def measure_ceilings(dtype: DTypeLike) -> Ceilings:
     side, rows = (2048, 2**17) if jax.default_backend() == "cpu" else (8192, 2**20)
     noise = jax.random.normal(jax.random.key(0), (side, side), dtype)  # zeros draw less power
     tall = jnp.tile(noise[:1024, :1024], (rows // 1024, 1))
+    narrow = noise[: side // 4]
     readers = (jnp.max, lambda w: w @ w[0], lambda w: jnp.ones(rows, dtype) @ w)
     return Ceilings(
-        2 * side**3 / fastest(projection, noise, noise),
+        max(
+            2 * side * w.size / fastest(projection, noise[:, : len(w)], w) for w in (noise, narrow)
+        ),
         tall.nbytes / min(fastest(reader, tall) for reader in readers),
     )
 
@@ -70,5 +73,5 @@ def plot_roofline(path: Path, rows: Sequence[dict[str, Any]], ceilings: Ceilings
                 label=None if by_kernel else row["case"],
             )
     figure.legend(loc="outside right center", frameon=False, fontsize=8, title="hollow: a kernel")
-    figure.savefig(image := io.BytesIO(), format="png", dpi=90)
+    figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=90)
     write_bytes(path, image.getvalue())

@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxmem.hardware.timing import Case
+from jaxmem.hardware.timing import Case, multiplies_exactly
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.layers import projection_shape
 from jaxmem.rollout.agents import Settings
@@ -49,7 +48,7 @@ def kernel_cases(
                     partial(_each, low_rank_projection if "w" in shapes else _update, shared),
                     {"copies": copies},
                     partial(_error, first, shared),
-                    tolerance=1e-4 if "g" in shapes or dtype == jnp.float32 else 1e-2,
+                    tolerance=1e-4 if "g" in shapes or multiplies_exactly(dtype) else 1e-2,
                     flops=2 * _EPISODES * tokens * (rank * (i + o) + i * o * ("w" in shapes)),
                     bytes=sum(x.nbytes for x in first.values()) + written,
                     calls=_COPIES,

@@ -14,11 +14,11 @@ from jaxmem.batching import take
 from jaxmem.data.episodes import Turn
 from jaxmem.data.recall import Recall, recall_episode
 from jaxmem.envs.spans import cut_spans
-from jaxmem.envs.stream import stream_segments
+from jaxmem.envs.stream import plan_steps, stream_segments
 from jaxmem.evaluation.sizes import layer_weights
-from jaxmem.hardware.timing import Case
+from jaxmem.hardware.timing import Case, multiplies_exactly
 from jaxmem.memory.rows import Lesson, encode_pairs, make_lesson
-from jaxmem.memory.rule import write
+from jaxmem.memory.rule import MemoryState, WriteRule, write
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank
 from jaxmem.models.forward import logits
@@ -32,6 +32,8 @@ from jaxmem.settings import override
 from jaxmem.text.prompts import CHAT, EXTRACT, Prompts
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, join
+from jaxmem_kernels import using
+from jaxmem_kernels.choice import candidates
 
 EPISODES, PAIRS, QUESTIONS, DECODED, PROMPT = 8, 16, 4, 64, 8
 _TURNS = 8
@@ -67,14 +69,14 @@ def _work(model: Decoder, passes: float, tokens: float, targets: float) -> dict[
 
 
 def _tolerance(model: Decoder) -> float:
-    """In nats. An accelerator rounds float32's products too, unless it is told not to."""
-    exact = jax.default_backend() == "cpu" and model.embedding[...].dtype == jnp.float32
-    return 2e-3 if exact else 0.25
+    """In nats."""
+    return 2e-3 if multiplies_exactly(model.embedding[...].dtype) else 0.25
 
 
 def _plain_losses(model: Decoder, delta: FastWeights, rows: Tokens) -> jax.Array:
     """Of each packed row's tokens, by one pass with no cache, no shared prefix and no packing."""
-    scores = logits(model, rows, delta)[:, :-1]
+    with using("xla"):
+        scores = logits(model, rows, delta)[:, :-1]
     losses = optax.softmax_cross_entropy_with_integer_labels(scores, rows.ids[:, 1:])
     return jnp.pad(losses, [(0, 0), (1, 0)])
 
@@ -92,6 +94,24 @@ def _lesson_loss(model: Decoder, delta: FastWeights, lesson: Lesson) -> float:
     rows = join(lesson.prefix, lesson.rows.tokens)
     losses = _plain_losses(model, delta, rows)[:, lesson.prefix.width :]
     return float(losses.mean(where=lesson.rows.targets))
+
+
+def _write_error(
+    rule: WriteRule, result: Any, *, model: Decoder, params: Any, state: Any, lesson: Lesson
+) -> float:
+    """The loss must fall from where a plain pass says that it was, and by a kernel as by XLA."""
+
+    def loss(memory: MemoryState) -> float:
+        return _lesson_loss(model, memory.fast_weights, lesson)
+
+    before, after = loss(state), loss(result[0])
+    with using("xla"):
+        by_xla = loss(write(rule, model, params, state, lesson)[0]) if candidates()[1:] else after
+    return (
+        abs(before - result[1].stats.loss)
+        if abs(after - by_xla) < (before - by_xla) / 2
+        else np.inf
+    )
 
 
 def _write_tokens(model: Decoder, delta: FastWeights, tokens: float, steps: int) -> float:
@@ -112,19 +132,14 @@ def write_cases(
             rule.init(model, params.rule),
         )
 
-        def error(result: Any, lesson: Lesson = lesson, empty: Any = empty) -> float:
-            """The loss must fall, from where a plain pass says that it was."""
-            state, report = result
-            before, after = (_lesson_loss(model, s.fast_weights, lesson) for s in (empty, state))
-            return abs(before - report.stats.loss) if after < before else np.inf
-
+        arguments = {"model": model, "params": params.rule, "state": empty, "lesson": lesson}
         real = int(lesson.prefix.length + lesson.rows.tokens.length.sum())
         tokens = _write_tokens(model, empty.fast_weights, real, steps)
         yield Case(
             f"write {name}",
             partial(write, rule),
-            {"model": model, "params": params.rule, "state": empty, "lesson": lesson},
-            error,
+            arguments,
+            partial(_write_error, rule, **arguments),
             _tolerance(model),
             **_work(model, tokens / real, tokens, 2 * steps * int(lesson.rows.targets.sum())),
         )
@@ -137,8 +152,8 @@ def decode_cases(
     rule = replace(settings.sgd, subspace="random")
     params = prepare(make_agent("weights", settings, rule), model, tokenizer, key)
     empty = rule.init(model, params.rule)
-    delta = {
-        site: LowRank(a, 0.01 * jax.random.normal(key, b.shape))
+    delta = {  # large enough that leaving it out is far outside any tolerance
+        site: LowRank(a, 0.1 * jax.random.normal(key, b.shape))
         for site, (a, b) in empty.fast_weights.items()
     }
     never = StopAt(jnp.zeros(model.config.vocab_size, bool))
@@ -163,11 +178,11 @@ def rollout_cases(
     rule = replace(settings.sgd, line_tokens=-(-settings.sgd.line_tokens // EPISODES))
     agent = make_agent("weights", replace(settings, sgd=rule))
     params, shape = prepare(agent, model, tokenizer, key), agent.reading.shape
-    episodes = []
-    for first in range(0, EPISODES * _TURNS, _TURNS):
-        turns = bench_turns()[first : first + _TURNS]
-        spans = [span.ids for span in cut_spans(turns, tokenizer, shape)]
-        [segment] = stream_segments(spans, shape, -(-_TURNS // shape.spans) + 1)
+    texts = [bench_turns()[first : first + _TURNS] for first in range(0, EPISODES * _TURNS, _TURNS)]
+    cut = [[span.ids for span in cut_spans(turns, tokenizer, shape)] for turns in texts]
+    writes, episodes = max(len(plan_steps(list(map(len, spans)), shape)) for spans in cut), []
+    for turns, spans in zip(texts, cut, strict=True):
+        [segment] = stream_segments(spans, shape, writes + 1)
         asked = [tokenizer.encode(turn.pair[0]) for turn in turns[:QUESTIONS] if turn.pair]
         episodes.append((segment, Tokens.batch(asked, 24)))
     segments, questions = jax.tree.map(lambda *xs: jnp.stack(xs), *episodes)
@@ -176,14 +191,18 @@ def rollout_cases(
         return jax.vmap(partial(rollout, agent, params, key=key))(segments, questions)
 
     def error(result: Any) -> float:
-        state, trajectory = take(result, -1)
+        written = sum(abs(b).sum((1, 2)) for _, b in result[0].memory.fast_weights.values())
+        taught = result[1].steps.write.rows.any(1)
+        if ((written > 0) != taught).any():
+            return np.inf
+        state, trajectory = take(result, taught.argmax())
         prompts, drawn = trajectory.answers
         whole = join(trajectory.prefix, prompts)
         return _sampling_error(model, state.memory.fast_weights, whole, drawn)
 
     # What is extracted is not known yet, so this counts decoding to its limits and no write.
-    writes, answer = -(-_TURNS // shape.spans), settings.answering.max_tokens
-    decoded = EPISODES * (_TURNS * settings.extraction.tokens + QUESTIONS * answer)
+    answer = settings.answering.max_tokens
+    decoded = sum(map(len, cut)) * settings.extraction.tokens + EPISODES * QUESTIONS * answer
     read = int(segments.spans.length.sum() + questions.length.sum())
     yield Case(
         f"rollout of {EPISODES} episodes",

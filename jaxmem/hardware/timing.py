@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 import jaxmem_kernels
+from jaxmem.errors import InputError
 
 
 class Case(NamedTuple):
@@ -31,6 +33,11 @@ class Timing(NamedTuple):
     slowest: float
 
 
+def multiplies_exactly(dtype: DTypeLike) -> bool:
+    """An accelerator rounds float32's products too, unless it is told not to."""
+    return jax.default_backend() == "cpu" and np.dtype(dtype) == np.float32
+
+
 def clocked(run: Callable[[], Any]) -> tuple[Any, float]:
     began = time.perf_counter()
     result = jax.block_until_ready(run())
@@ -51,11 +58,19 @@ def compiled(case: Case, implementation: str = "auto") -> tuple[Callable[[], Any
 
 
 def measure(case: Case, implementation: str, repeats: int) -> dict[str, Any]:
-    """A wrong result is not timed: its `seconds` is None."""
-    run, compile_seconds = compiled(case, implementation)
-    error = float(case.error(run()))
-    right = error <= case.tolerance
-    timing = timed(run, repeats, case.calls)._asdict() if right else dict.fromkeys(Timing._fields)
+    """What fails to run, or gives a wrong result, is not timed, and has a `failure`."""
+    timing, compile_seconds, error = dict.fromkeys(Timing._fields), None, np.nan
+    failure: str | None = "a wrong result"
+    try:
+        run, compile_seconds = compiled(case, implementation)
+        result = jax.block_until_ready(run())
+    except InputError:
+        raise
+    except Exception as cause:  # each compiler has errors of its own
+        failure = f"{type(cause).__name__}: {str(cause).strip()[:300]}"
+    else:
+        if (error := float(case.error(result))) <= case.tolerance:
+            timing, failure = timed(run, repeats, case.calls)._asdict(), None
     return {
         "case": case.name,
         "implementation": implementation,
@@ -63,6 +78,7 @@ def measure(case: Case, implementation: str, repeats: int) -> dict[str, Any]:
         **timing,
         "compile_seconds": compile_seconds,
         "error": error if np.isfinite(error) else None,
+        "failure": failure,
         "flops": case.flops,
         "bytes": case.bytes,
     }

@@ -2,20 +2,31 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from types import ModuleType
 from typing import Protocol
 
-import bm25s
 import numpy as np
-from bm25s.stopwords import STOPWORDS_EN_PLUS
 from nltk.stem import PorterStemmer
 
 stem = lru_cache(maxsize=100_000)(PorterStemmer().stem)
-_STOPWORDS = frozenset(STOPWORDS_EN_PLUS)
+
+
+@cache
+def _bm25s() -> ModuleType:
+    """Importing it starts JAX's devices, and after that no other process could be joined."""
+    import bm25s
+
+    return bm25s
+
+
+@cache
+def _stopwords() -> frozenset[str]:
+    return frozenset(_bm25s().stopwords.STOPWORDS_EN_PLUS)
 
 
 def _terms(text: str) -> list[str]:
-    return [stem(word) for word in re.findall(r"\w+", text.lower()) if word not in _STOPWORDS]
+    return [stem(word) for word in re.findall(r"\w+", text.lower()) if word not in _stopwords()]
 
 
 class Ranker(Protocol):
@@ -29,7 +40,7 @@ class Index:
         self._bm25 = None
         terms = [_terms(document) for document in self._documents]
         if any(terms):
-            self._bm25 = bm25s.BM25()
+            self._bm25 = _bm25s().BM25()
             self._bm25.index(terms, show_progress=False)
 
     def search(self, query: str, hits: int) -> list[str]:

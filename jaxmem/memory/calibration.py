@@ -47,6 +47,7 @@ def scatter(keys: Float[Array, "rows f"], groups: Int[Array, "rows"]) -> Float[A
     return dot(offsets.T, offsets) / jnp.maximum(len(keys) - shares.trace(), 1)
 
 
+@jax.ensure_compile_time_eval()  # so that `jax.eval_shape` can calibrate
 def first_lines(generic: Lesson, tokens: int, *, count_prompts: bool) -> tuple[Batch, int]:
     """The first rows that hold `tokens` tokens, packed into lines, and how many they are."""
     rows = generic.rows

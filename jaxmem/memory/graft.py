@@ -173,9 +173,9 @@ class Graft:
         if self.learned:
             return load_params(Path(self.learned), GraftParams, self, model, generic.prefix)
         dtype = memory_dtype(model)
-        lines, _ = first_lines(generic, self.calibration_tokens, count_prompts=True)
+        lines, rows = first_lines(generic, self.calibration_tokens, count_prompts=True)
         seen = survey(model, generic.prefix, lines)
-        answering, opens = seen.answering.astype(dtype), seen.opens >= 0
+        answering, opens = seen.answering.astype(dtype), jnp.flatnonzero(seen.opens >= 0, size=rows)
         inputs = similarity.spread(seen.inputs, jnp.maximum(answering, PROMPT_WEIGHT * seen.real))
         wordings = scatter(seen.inputs[opens], generic.rows.sources[seen.opens[opens]])
         features = similarity.fit_features(inputs, self.rewording * wordings, self.damping)

@@ -86,4 +86,6 @@ def measure_fit(
     tail = run_tail(split, batch, hidden, fast_weights, shared, batch.places)
     logits = split.model.unembed(tail.hidden[0])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.ids)
-    return Fit(losses * batch.targets.mask, logits.argmax(-1) == batch.targets.ids, take(tail.keys, 0))
+    return Fit(
+        losses * batch.targets.mask, logits.argmax(-1) == batch.targets.ids, take(tail.keys, 0)
+    )

@@ -109,7 +109,7 @@ class Adapter:
             layers = slice(run.layers.start - first, run.layers.stop - first)
             for name in now:
                 linear = run.params.projections[name]
-                change = self.change(*take((now[name], start[name]), layers))
+                change = self.change(*map(linear.part_of, take((now[name], start[name]), layers)))
                 changes[id(linear.weight)] = change.mT if linear.by_output else change
 
         def changed(param: nnx.Param) -> nnx.Param:

@@ -1,9 +1,13 @@
 """Loading Hugging Face safetensors checkpoints."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array
 from safetensors import SafetensorError, safe_open
@@ -13,19 +17,28 @@ from jaxmem.host.files import read_json_object
 from jaxmem.host.hub import checkpoint_folder
 from jaxmem.models.config import DecoderConfig, decoder_config
 from jaxmem.models.decoder import Decoder
+from jaxmem.models.layers import PROJECTIONS
+from jaxmem.models.sharding import placed, spec_for
 
 _DTYPES = ("float32", "bfloat16")
 _STORED_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 def load_model(
-    model: str | Path, dtype: DTypeLike = "auto", *, scan_layers: bool | None = None
+    model: str | Path,
+    dtype: DTypeLike = "auto",
+    *,
+    scan_layers: bool | None = None,
+    mesh: Mesh | None = None,
+    master: bool = False,
 ) -> Decoder:
     """Loads a `llama`, `qwen2` or `qwen3` checkpoint from a folder or by its Hugging Face id.
 
     Args:
         dtype: float32 or bfloat16. The default is float32 on a CPU and bfloat16 elsewhere.
         scan_layers: see `Decoder`. The default is to scan everywhere but on a CPU.
+        mesh: split the weights over its `model` axis. Only each device's own part is read.
+        master: split them over `data` too.
 
     Raises:
         InputError: naming the unsupported setting, or the missing or misshapen tensor.
@@ -37,7 +50,11 @@ def load_model(
 
     def source(tensor: str, shape: tuple[int, ...]) -> Array:
         require(tensor in unread, f"The checkpoint in {folder} lacks the tensor {tensor}.")
-        return _read_tensor(unread.pop(tensor), tensor, shape).astype(dtype)
+        read = partial(_read_tensor, unread.pop(tensor), tensor, shape)
+        if mesh is None:
+            return jnp.asarray(read(())).astype(dtype)
+        spec = spec_for(_logical_axes(tensor), config, mesh, master=master)
+        return jax.make_array_from_callback(shape, NamedSharding(mesh, spec), read).astype(dtype)
 
     decoder = Decoder(
         config, source, scan_layers=not on_cpu if scan_layers is None else scan_layers
@@ -48,7 +65,14 @@ def load_model(
             tensor.endswith("rotary_emb.inv_freq") or tensor == "lm_head.weight",
             f"The checkpoint in {folder} holds {tensor}, which its config.json has no place for.",
         )
-    return decoder
+    return placed(decoder, mesh, master=master)
+
+
+def _logical_axes(tensor: str) -> tuple[str | None, ...]:
+    for path, inputs, outputs in PROJECTIONS.values():
+        if f".{path}." in tensor:
+            return (outputs,) if tensor.endswith(".bias") else (outputs, inputs)
+    return (None,) if tensor.endswith("norm.weight") else ("vocab", "embed")
 
 
 def resolve_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -88,10 +112,10 @@ def _tensor_files(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _read_tensor(path: Path, name: str, shape: tuple[int, ...]) -> Array:
+def _read_tensor(path: Path, name: str, shape: tuple[int, ...], part: Any) -> np.ndarray:
     with safe_open(path, "numpy") as file:
         header = file.get_slice(name)
         stored, actual = header.get_dtype(), tuple(header.get_shape())
         require(stored in _STORED_TYPES, f"{path}: {name} is quantised ({stored}): not supported.")
         require(actual == shape, f"{path}: {name} has shape {actual}; config.json implies {shape}.")
-        return jnp.asarray(file.get_tensor(name))
+        return header[part] if part else file.get_tensor(name)

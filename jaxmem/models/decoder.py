@@ -3,7 +3,7 @@
 import copy
 import itertools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxmem.models.attention import at_least_float32
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.layers import PROJECTIONS, Layer, RMSNorm, Source, weights_first
+from jaxmem.parallel.collectives import add_up, fan_out, gather
+from jaxmem.parallel.mesh import MODEL
 
 
 class Run(struct.PyTreeNode):
@@ -61,28 +63,45 @@ class Decoder(nnx.Module):
 
     def embed(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
         """In at least float32, as all activations are: only a product's inputs are rounded."""
-        return at_least_float32(self.embedding[...][ids])
+        return self._look_up(self.embedding[...], ids)
 
     def unembed(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
         """Logits, in at least float32."""
-        head = self._head()
-        normed = self.norm(hidden).astype(head.dtype)
-        return jnp.einsum("...d,vd->...v", normed, head, preferred_element_type=hidden.dtype)
+
+        def product(x: Array, head: Array) -> Array:
+            rounded = x.astype(head.dtype)
+            return jnp.einsum("...d,vd->...v", rounded, head, preferred_element_type=x.dtype)
+
+        return self._logits(product, hidden)
 
     def unembed_step(self, hidden: Float[Array, "rows width"]) -> Float[Array, "rows vocab"]:
         """The same, in the form that is faster for the few rows of a decoding step."""
-        return weights_first(self.norm(hidden), self._head())
+        return self._logits(weights_first, hidden)
 
     def readout(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
         """The direction of the last residual stream that each token's logit measures."""
-        return at_least_float32(self._head()[ids]) * self.norm.scale[...]
+        return self._look_up(self._head(), ids) * self.norm.scale[...]
 
     def _head(self) -> Float[Array, "vocab width"]:
         return (self.embedding if self.head is None else self.head)[...]
 
+    def _look_up(self, table: Array, ids: Array) -> Array:
+        """Under `shard_map`, `table` may be a device's own part of the vocabulary."""
+        if len(table) == self.config.vocab_size:
+            return at_least_float32(table[ids])
+        own = ids - jax.lax.axis_index(MODEL) * len(table)
+        rows = table.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return add_up(at_least_float32(rows))
+
+    def _logits(self, product: Callable[[Array, Array], Array], hidden: Array) -> Array:
+        normed, head = self.norm(hidden), self._head()
+        if len(head) == self.config.vocab_size:
+            return product(normed, head)
+        return gather(product(fan_out(normed), head), -1)
+
     def weight(self, site: Site) -> Float[Array, "inputs outputs"]:
         run = next(run for run in self.runs_for([site]) if site.layer in run.layers)
-        return run.params.projections[site.projection].matrix
+        return run.params.projections[site.projection].whole_matrix()
 
     def runs_for(self, sites: Iterable[Site]) -> tuple[Run, ...]:
         """The runs, cut so that each layer with fast weights is a run of its own."""

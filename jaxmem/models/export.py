@@ -13,6 +13,8 @@ from jaxmem.host.files import read_json_object, write_bytes, write_text
 from jaxmem.host.hub import TEXT_FILES
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.layers import PROJECTIONS, Layer
+from jaxmem.parallel.mesh import off_the_mesh
+from jaxmem.parallel.processes import leads
 
 
 def _layer_tensors(layer: Layer) -> Iterator[tuple[str, Array]]:
@@ -39,7 +41,9 @@ def write_tensors(model: Decoder, folder: Path) -> None:
         for index in run.layers:
             layer = run.part(range(index, index + 1)).params
             tensors |= {f"model.layers.{index}.{name}": x for name, x in _layer_tensors(layer)}
-    arrays = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
+    # Every process helps to gather each tensor, and the leader alone keeps it.
+    fetched = ((name, np.ascontiguousarray(off_the_mesh(x))) for name, x in tensors.items())
+    arrays = {name: x for name, x in fetched if leads()}
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(arrays, {"format": "pt"}))
 
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxmem.models.attention import KV, Layout, at_least_float32, attend, rotate
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.fast_weights import LowRank
+from jaxmem.parallel.collectives import add_up, fan_out, gather, own_part
 from jaxmem_kernels import low_rank_projection, projection
 
 Source = Callable[[str, tuple[int, ...]], Array]
@@ -56,12 +57,16 @@ def weights_first(x: Float[Array, "*rows inputs"], w: Float[Array, "outputs inpu
 
 
 class Linear(nnx.Module):
-    """`by_output` keeps W as [outputs, inputs], which a CPU decodes faster from."""
+    """`by_output` keeps W as [outputs, inputs], which a CPU decodes faster from.
+
+    Under `shard_map`, W may be a device's own part of its outputs or of its inputs. Then y or x is
+    that part too. Δ is always whole.
+    """
 
     def __init__(self, config: DecoderConfig, source: Source, name: str, by_output: bool) -> None:
         path, *axes = PROJECTIONS[name]
         inputs, outputs = projection_shape(config, name)
-        self.by_output = by_output
+        self.by_output, self.whole_shape = by_output, (inputs, outputs)
         weight = source(f"{path}.weight", (outputs, inputs))
         self.weight = nnx.Param(
             weight if by_output else weight.mT, logical_axes=tuple(axes[:: -1 if by_output else 1])
@@ -76,13 +81,34 @@ class Linear(nnx.Module):
     def matrix(self) -> Float[Array, "*layers inputs outputs"]:
         return self.weight[...].mT if self.by_output else self.weight[...]
 
+    @property
+    def splits_inputs(self) -> bool:
+        return self.weight.shape[-1 if self.by_output else -2] < self.whole_shape[0]
+
+    @property
+    def splits_outputs(self) -> bool:
+        return self.weight.shape[-2 if self.by_output else -1] < self.whole_shape[1]
+
+    def whole_matrix(self) -> Float[Array, "*layers inputs outputs"]:
+        if self.splits_inputs or self.splits_outputs:
+            return gather(self.matrix, -2 if self.splits_inputs else -1)
+        return self.matrix
+
+    def part_of(self, change: LowRank) -> LowRank:
+        """The factors of as much of a change as this device has of W."""
+        if self.splits_inputs:
+            return LowRank(own_part(change.a, -2), fan_out(change.b))
+        return LowRank(fan_out(change.a), own_part(change.b, -1)) if self.splits_outputs else change
+
     def __call__(self, x: Float[Array, "rows time inputs"], change: LowRank | None) -> Array:
+        x = fan_out(x) if self.splits_outputs else x
         if change is not None:
-            y = low_rank_projection(x, self.matrix, *change)
+            y = low_rank_projection(x, self.matrix, *self.part_of(change))
         elif self.by_output and x.shape[1] == 1:
             y = weights_first(x, self.weight[...])
         else:
             y = projection(x, self.matrix)
+        y = add_up(y) if self.splits_inputs else y
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -137,9 +163,10 @@ class Layer(nnx.Module):
         keys: dict[str, Array] = {}
 
         def project(name: str, inputs: Array) -> Array:
+            linear = self.projections[name]
             if name in changes:
-                keys[name] = inputs
-            return self.projections[name](inputs, changes.get(name))
+                keys[name] = gather(inputs, -1) if linear.splits_inputs else inputs
+            return linear(inputs, changes.get(name))
 
         normed = self.attention_norm(x)
         q, k, v = (
@@ -147,7 +174,10 @@ class Layer(nnx.Module):
             for name in "qkv"
         )
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
+            q_norm, k_norm = self.q_norm, self.k_norm
+            if self.projections["q"].splits_outputs:
+                q_norm, k_norm = jax.tree.map(fan_out, (q_norm, k_norm))
+            q, k = q_norm(q), k_norm(k)
         stored = self.projections["k"].weight[...].dtype
         kv = KV(rotate(k, layout).astype(stored), v.astype(stored))
         if cache is not None:

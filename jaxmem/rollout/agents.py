@@ -22,6 +22,7 @@ from jaxmem.memory.graft import Graft
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.rule import WriteRule
 from jaxmem.memory.sgd import Sgd
+from jaxmem.parallel.mesh import MeshSettings
 from jaxmem.rollout.composing import Acting, Summarising
 from jaxmem.rollout.extraction import Extraction
 from jaxmem.sampling.sampler import GREEDY, Sampler
@@ -62,7 +63,7 @@ class Settings:
     segment_steps: int = 2
     """Steps in one call of the compiled scan. Progress is shown and saved between calls."""
     episode_batch: int = 1
-    """Episodes of an evaluation that are read together, each with its own Δ."""
+    """Episodes that a row of the mesh reads together, each with its own Δ."""
     extraction: Extraction = field(default_factory=Extraction)
     rule: RuleName = "graft"
     """The write rule of `weights` and `hybrid`."""
@@ -81,6 +82,7 @@ class Settings:
     search: Search = field(default_factory=Search)
     clbench: ClBench = field(default_factory=ClBench)
     judge: Endpoint = field(default_factory=Endpoint)
+    mesh: MeshSettings = field(default_factory=MeshSettings)
 
     def __post_init__(self) -> None:
         require_positive(self, "context_budget", "span_tokens", "segment_steps", "episode_batch")
@@ -96,7 +98,7 @@ class Settings:
         return getattr(self, self.rule)
 
 
-OF_THE_RUN = ("recall", "squad", "longmemeval", "search", "clbench", "judge")
+OF_THE_RUN = ("recall", "squad", "longmemeval", "search", "clbench", "judge", "mesh")
 """The settings that belong to an evaluation as a whole, and not to an agent."""
 
 

@@ -7,8 +7,9 @@ from jaxtyping import Array
 
 from jaxmem.data.generic import generic_pairs
 from jaxmem.errors import require
-from jaxmem.memory.rows import encode_pairs, make_lesson
+from jaxmem.memory.rows import Lesson, encode_pairs, make_lesson
 from jaxmem.models.decoder import Decoder
+from jaxmem.parallel.mesh import off_the_mesh
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.composing import Composer
 from jaxmem.rollout.extraction import Extractor
@@ -33,6 +34,13 @@ class Params(NamedTuple):
     newline: Tokens
     summariser: Composer
     actor: Composer
+
+
+def generic_lesson(template: Template, end: Tokens, tokenizer: Tokenizer) -> Lesson:
+    """The ordinary pairs that a rule is calibrated on."""
+    texts = generic_pairs()
+    pairs = encode_pairs(tokenizer, [(pair.question, pair.answer) for pair in texts])
+    return make_lesson(template, end, pairs._replace(sources=jnp.array([p.group for p in texts])))
 
 
 def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> Params:
@@ -79,10 +87,9 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
             "In prompts.recall, {question} must not follow a space: an extracted question starts "
             "without one, and must be written with the tokens that it is asked with.",
         )
-        texts = generic_pairs()
-        pairs = encode_pairs(tokenizer, [(pair.question, pair.answer) for pair in texts])
-        pairs = pairs._replace(sources=jnp.array([pair.group for pair in texts]))
-        rule_params = rule.prepare(model, make_lesson(template, end, pairs), key)
+        rule_params = off_the_mesh(
+            rule.prepare(model, generic_lesson(template, end, tokenizer), key)
+        )
     return Params(
         model, rule_params, extractor, template, end, stop(prompt), newline, summariser, actor
     )

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmem.envs.spans import Span
 from jaxmem.host.progress import Report
 from jaxmem.host.snapshots import load_snapshot, save_snapshot
+from jaxmem.models.sharding import mesh_of, over_mesh
+from jaxmem.parallel.mesh import filling, off_the_mesh
 from jaxmem.rollout import episode
 from jaxmem.rollout.agents import Reading
 from jaxmem.rollout.episode import State, Step
@@ -95,20 +98,22 @@ def _resumed(params: Params, scan: Scan) -> Progress:
 def _advance(
     reading: Reading, params: Params, inputs: list[tuple[State, Any]], size: int
 ) -> list[tuple[State, Step]]:
-    if size == 1:
+    if (mesh := mesh_of(params.model)) is None and size == 1:
         return [episode.read(reading, params, *inputs[0])]
-    full = inputs + inputs[:1] * (size - len(inputs))  # one shape, so one compilation
+    full = inputs + inputs[:1] * (filling(mesh, size) - len(inputs))  # one shape to compile
     states, segments = jax.tree.map(lambda *xs: jnp.stack(_widened(xs)), *full)
-    states, steps = _read_group(reading, params, states, segments)
-    leaves, structure = jax.tree.flatten((states, jax.device_get(steps)))
+    states, steps = read_group(reading, mesh, params, states, segments)
+    leaves, structure = jax.tree.flatten((off_the_mesh(states), jax.device_get(steps)))
     return [jax.tree.unflatten(structure, each) for each in zip(*leaves, strict=True)][
         : len(inputs)
     ]
 
 
-@partial(jax.jit, static_argnames="reading")
-def _read_group(reading: Reading, params: Params, states: State, segments: Any) -> Any:
-    return jax.vmap(partial(episode.read, reading, params))(states, segments)
+@partial(jax.jit, static_argnames=("reading", "mesh"))
+def read_group(
+    reading: Reading, mesh: Mesh | None, params: Params, states: State, segments: Any
+) -> tuple[State, Step]:
+    return over_mesh(partial(episode.read, reading), mesh, params, states, segments)
 
 
 def _appended(old: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -1,18 +1,19 @@
 """The text edge of an episode: turns go in, answers come out, with progress and resuming."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxmem.batching import bucket, take
+from jaxmem.batching import bucket, in_batches, take
 from jaxmem.data.episodes import Task, Turn
 from jaxmem.envs.host import HostEnvironment, cue_segments
 from jaxmem.envs.spans import Span, cut_spans, ready_pairs
@@ -22,10 +23,13 @@ from jaxmem.host.progress import Report, silent, within
 from jaxmem.memory.rows import Lesson, Pairs, encode_pairs, make_lesson
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.decoder import Decoder
+from jaxmem.models.sharding import mesh_of, over_mesh
+from jaxmem.parallel.mesh import filling, rows_of
 from jaxmem.rollout import episode
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import State, Step
 from jaxmem.rollout.evidence import Evidence, Note
+from jaxmem.rollout.extraction import Action
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.rollout.scanning import Progress, Scan, describe_scan, run_scans
 from jaxmem.text.tokenizer import Tokenizer
@@ -234,6 +238,7 @@ class TextAgent:
         if len(asked) == 1:  # a benchmark may have hundreds of these, each of another length
             width = bucket(longest, 64)
             room = bucket(most_notes, min(2 * budget, 512) if agent.evidence else 32)
+        size = filling(mesh := mesh_of(params.model), size)
         shared = int(episode.answer_prefix(agent, params, state).length)
 
         replies = []
@@ -241,7 +246,7 @@ class TextAgent:
             report("answering", first, len(asked))
             mine = slice(first, first + size)
             padding: list[list[int]] = [[]] * (size - len(asked[mine]))
-            prompts, generation = episode.answer(
+            prompts, generation = _answer_on(mesh)(
                 agent,
                 params,
                 state,
@@ -292,6 +297,20 @@ class TextAgent:
     def _warn_if_too_long(self, tokens: int) -> None:
         if tokens > (limit := self.params.model.config.max_positions):
             _log.warning("A prompt of %d tokens is past this model's context of %d.", tokens, limit)
+
+
+def _answer_on(mesh: Mesh | None) -> Callable[..., Action]:
+    return partial(_answer_in_parts, mesh) if mesh else episode.answer
+
+
+@partial(jax.jit, static_argnames=("mesh", "agent"))
+def _answer_in_parts(mesh: Mesh, agent: Agent, params: Params, state: State, *rows: Any) -> Action:
+    """One episode's questions, dealt to the rows of the mesh."""
+    parts = in_batches(rows, len(rows[-1]) // rows_of(mesh))
+    answers = over_mesh(
+        lambda both, *part: episode.answer(agent, *both, *part), mesh, (params, state), *parts
+    )
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), answers)
 
 
 def _by_span(pairs: Pairs, spans: int) -> Pairs:

@@ -2,6 +2,7 @@
 
 import jax
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxmem.models.adapter import Adapter
@@ -25,11 +26,17 @@ class Base(struct.PyTreeNode):
         return self.model
 
 
+def narrowed(arrays: Arrays, dtype: DTypeLike) -> Arrays:
+    """With any master weights in the compute type. That halves what a mesh has to gather."""
+    weights = {name: x for name, x in arrays.items() if name == "model"}
+    return arrays | jax.tree.map(lambda x: x.astype(dtype), weights)
+
+
 def make_base(config: Training, master: Decoder) -> Base:
-    dtype = resolve_dtype(config.dtype)
+    model = narrowed({"model": master}, resolve_dtype(config.dtype))["model"]
     if config.learn.adapter:  # or every step would copy a scanned model to cut it there
-        master = master.cut_at(config.adapter.first_layer(master))
-    return Base(jax.tree.map(lambda x: x.astype(dtype), master), config.adapter)
+        model = model.cut_at(config.adapter.first_layer(model))
+    return Base(model, config.adapter)
 
 
 def starting_arrays(config: Training, master: Decoder, key: Array) -> tuple[Arrays, Arrays]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import grain
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
-from jaxmem.errors import InputError
+from jaxmem.errors import InputError, LostPeerError
 from jaxmem.host.snapshots import named_leaves
 from jaxmem.training.update import TrainState
 
@@ -16,12 +16,12 @@ from jaxmem.training.update import TrainState
 class Checkpoints:
     """Keeps the last two. A checkpoint appears whole or not at all."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: epath.Path) -> None:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
         self._folder = folder
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self._manager = ocp.CheckpointManager(folder, options=options)
 
     @property
     def step(self) -> int:
@@ -42,8 +42,8 @@ class Checkpoints:
         place = data.get_state()
         try:
             yield
-        except Exception:
-            if step > self.step:
+        except Exception as error:
+            if step > self.step and not isinstance(error, LostPeerError):
                 data.set_state(place)
                 self.save(step, state, data)
             raise

@@ -153,6 +153,8 @@ class Training(Settings):
     """Examples, or rollouts, that go through `vmap` together. Their gradients add up."""
     evaluate_every: int = 25
     save_every: int = 25
+    checkpoints: str = ""
+    """In place of the run's own: a folder that all processes reach, such as `gs://bucket/run`."""
     tensorboard: bool = False
     learn: Learn = field(default_factory=Learn)
     optimizer: Optimizer = field(default_factory=Optimizer)
@@ -164,8 +166,7 @@ class Training(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "steps", "batch", "micro_batch", "evaluate_every", "save_every")
-        rollouts = self.batch * (self.grpo.group if self.objective == "grpo" else 1)
-        require(rollouts % self.micro_batch == 0, f"micro_batch must divide a step's {rollouts}.")
+        require(self.rows % self.micro_batch == 0, f"micro_batch must divide a step's {self.rows}.")
         require(
             self.objective == "meta" or set(self.learn.rates) <= {"model", "adapter"},
             f"{self.objective} trains θ₀ alone: under learn, set only model or adapter.",
@@ -179,3 +180,8 @@ class Training(Settings):
             bool(self.learn.metric_b or self.ridge.learned) or not self.learn.metric_a,
             "learn.metric_a has no gradient until metric_b moves. Set learn.metric_b too.",
         )
+
+    @property
+    def rows(self) -> int:
+        """The examples, or rollouts, of one step."""
+        return self.batch * (self.grpo.group if self.objective == "grpo" else 1)

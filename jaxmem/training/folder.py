@@ -8,10 +8,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from jaxmem.errors import require
+from etils import epath
+
+from jaxmem.errors import InputError, require
 from jaxmem.evaluation.run_folder import require_same_run
 from jaxmem.host.files import exclusively, read_json_object, write_text
 from jaxmem.host.hub import local_fingerprint
+from jaxmem.parallel.mesh import MESH_KEYS
 from jaxmem.rollout.agents import OF_THE_RUN, Settings
 from jaxmem.settings import TOY, identify, to_toml
 from jaxmem.training.config import Training
@@ -22,9 +25,22 @@ _RESULTS = ("rule.safetensors", "settings.toml", "model")
 _FILES = ("metrics.jsonl", "held_out.jsonl", "samples.jsonl", "curves.png", "start.safetensors")
 _MAY_CHANGE = (
     *("steps", "evaluate_every", "save_every", "tensorboard"),
-    *("micro_batch", "episode_batch", "grpo.remat"),
+    *("micro_batch", "episode_batch", "grpo.remat", "checkpoints", *MESH_KEYS),
     *("judge.url", "judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens"),
 )
+
+
+def checkpoints_folder(out: Path, config: Training) -> epath.Path:
+    if "://" in config.checkpoints:
+        return epath.Path(config.checkpoints)
+    return epath.Path(Path(config.checkpoints or out / "checkpoints").expanduser().resolve())
+
+
+def _holds_a_step(folder: epath.Path) -> bool:
+    try:
+        return folder.exists() and any(entry.name.isdigit() for entry in folder.iterdir())
+    except (ImportError, OSError) as error:
+        raise InputError(f"Cannot read {folder}: {error}") from error
 
 
 @contextmanager
@@ -34,7 +50,13 @@ def claim(out: Path, config: Training) -> Iterator[None]:
     if config.model != TOY and (fingerprint := local_fingerprint(config.model)):
         settings["model"] = f"sha256:{fingerprint}"
     header, path = {"format": FORMAT, "config": settings}, out / "training.json"
+    checkpoints = checkpoints_folder(out, config)
     if not path.exists():
+        require(
+            not (config.checkpoints and _holds_a_step(checkpoints)),
+            f"{checkpoints} holds the checkpoints of a run that is not in {out}. Bring that run's "
+            "folder here, or choose other checkpoints.",
+        )
         for name in (*_SCRATCH, *_RESULTS, *_FILES, "verdicts"):
             require(
                 not (out / name).exists(),
@@ -42,7 +64,7 @@ def claim(out: Path, config: Training) -> Iterator[None]:
             )
         write_text(path, json.dumps(header, indent=2))
     with exclusively(out):
-        if any(entry.name.isdigit() for entry in out.glob("checkpoints/*")):
+        if _holds_a_step(checkpoints):
             fixed = {key: value for key, value in settings.items() if key not in _MAY_CHANGE}
             require_same_run(out, read_json_object(path), header | {"config": fixed})
         else:  # what a start without a checkpoint left may be for other settings
@@ -55,6 +77,14 @@ def claim(out: Path, config: Training) -> Iterator[None]:
             (out / "start.safetensors").unlink(missing_ok=True)
         write_text(path, json.dumps(header, indent=2))
         yield
+
+
+def require_reach(out: Path, config: Training) -> None:
+    """Of the checkpoints, for each process once the leader has claimed `out`."""
+    require(
+        bool(config.checkpoints) or (out / "training.json").exists(),
+        f"The processes do not share {out}. Set checkpoints to a folder that all can reach.",
+    )
 
 
 def write_settings(out: Path, config: Training, changes: Mapping[str, Any]) -> None:

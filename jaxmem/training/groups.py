@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
@@ -17,6 +18,8 @@ from jaxmem.evaluation.entrants import Entrant
 from jaxmem.evaluation.panel import Material
 from jaxmem.evaluation.rows import joined_reply, material_for
 from jaxmem.host.progress import silent
+from jaxmem.models.sharding import mesh_of, over_mesh
+from jaxmem.parallel.mesh import filling
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import State, Step, Trajectory, answer, answer_prefix
 from jaxmem.rollout.params import Params
@@ -72,6 +75,7 @@ def play(
     reader: TextAgent, episodes: Sequence[Episode], keys: Array, size: int, room: Room
 ) -> Iterator[Played]:
     """A rollout for each episode and key, `size` at a time. No label reaches the agent."""
+    size = filling(mesh_of(reader.params.model), size)
     for first in range(0, len(episodes), size):
         mine = slice(first, first + size)
         yield from _play_together(reader, episodes[mine], keys[mine], size, room)
@@ -88,7 +92,8 @@ def _play_together(
     ]
     each = [_arrays(p, room) for p in posed + posed[:1] * (size - len(posed))]
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *each)
-    prefixes, answers = jax.device_get(_answer(reader.agent, reader.params, *stacked))
+    mesh = mesh_of(reader.params.model)
+    prefixes, answers = jax.device_get(answer_group(reader.agent, mesh, reader.params, *stacked))
     for n, (episode, had) in enumerate(zip(episodes, known, strict=True)):
         trajectory = Trajectory(_without_idle(had.steps), *take((answers, prefixes), n))
         texts = (
@@ -122,12 +127,14 @@ def _arrays(posed: Posed, room: Room) -> tuple[State, Any, Any]:
     return posed.state._replace(task=None, actions=None), questions, notes  # type: ignore[arg-type]
 
 
-@partial(jax.jit, static_argnames="agent")
-def _answer(agent: Agent, params: Params, states: State, questions: Tokens, notes: Tokens) -> Any:
-    def one(state: State, questions: Tokens, notes: Tokens) -> Any:
+@partial(jax.jit, static_argnames=("agent", "mesh"))
+def answer_group(
+    agent: Agent, mesh: Mesh | None, params: Params, states: State, questions: Tokens, notes: Tokens
+) -> Any:
+    def one(params: Params, state: State, questions: Tokens, notes: Tokens) -> Any:
         return answer_prefix(agent, params, state), answer(agent, params, state, questions, notes)
 
-    return jax.vmap(one)(states, questions, notes)
+    return over_mesh(one, mesh, params, states, questions, notes)
 
 
 def _without_idle(steps: Step) -> Step:

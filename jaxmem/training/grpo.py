@@ -1,111 +1,41 @@
-"""The `grpo` objective: play each episode several times, and move θ₀ towards the better rollouts.
-
-    ∇J = E[A Σ_t ∇ log π(a_t | c_t; θ₀ + stop_gradient(Δ_t))]
-
-The sum is over all that the agent samples, so it also learns which pairs to write for itself.
-"""
+"""The `grpo` objective: play each episode several times, and move θ₀ towards the better ones."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxmem.batching import select, stack_padded
+from jaxmem.batching import stack_padded
 from jaxmem.data.episodes import Episode
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
 from jaxmem.evaluation.entrants import make_entrants
 from jaxmem.evaluation.scoring import share_held
-from jaxmem.memory.unrolling import Unrolling
+from jaxmem.models.sharding import mesh_of
+from jaxmem.parallel.mesh import rows_of
+from jaxmem.parallel.processes import from_all, my_share
 from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.rollout.episode import Trajectory
-from jaxmem.rollout.params import Params, prepare
-from jaxmem.rollout.replay import actions_of, replay
+from jaxmem.rollout.params import prepare
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.training.base import Base
-from jaxmem.training.config import Grpo, Reward, Training
+from jaxmem.training.config import Reward, Training
 from jaxmem.training.datasets import Splits
 from jaxmem.training.folder import write_settings
 from jaxmem.training.groups import Played, Room, play, room_for, sampling_with
-from jaxmem.training.objective import Arrays, Drawn, Metrics, Objective
-from jaxmem.training.policy_gradient import group_advantages, token_sums, token_weights
+from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure, require_kinds, token_count
+from jaxmem.training.objective import Arrays, Drawn, Objective
+from jaxmem.training.policy_gradient import group_advantages
 from jaxmem.training.rewards import find_reward
-
-
-class Frozen(NamedTuple):
-    base: Base
-    params: Params
-    """The prompts. The model and the rule's parameters come from the arrays."""
-
-    def current(self, arrays: Arrays) -> Params:
-        return self.params._replace(model=self.base.current(arrays), rule=arrays["rule"])
-
-
-class Rollout(NamedTuple):
-    """One row of a batch."""
-
-    trajectory: Trajectory
-    advantage: Float[Array, ""]
-    weight: Float[Array, ""]
-    """Of each of its tokens in the loss,"""
-    share: Float[Array, ""]
-    """and in the other metrics, which are means over all tokens."""
-
-
-def measure(
-    agent: Agent, settings: Grpo, arrays: Arrays, frozen: Frozen, rollout: Rollout, key: Array
-) -> Metrics:
-    mode = settings.meta_gradient
-    replayed = replay(
-        agent,
-        frozen.current(arrays),
-        rollout.trajectory,
-        kinds=settings.tokens,
-        reference=frozen.base.model,
-        through_writes=None if mode == "off" else Unrolling(mode),
-        remat=settings.remat,
-    )
-    sums = token_sums(replayed.values(), rollout.advantage, settings.clip, settings.kl)
-    loss = sums["loss"] * rollout.weight
-    return {name: x * rollout.share for name, x in sums.items()} | {"loss": loss}
-
-
-def as_rollouts(settings: Grpo, trajectories: Trajectory, rewards: Array) -> Rollout:
-    """From stacked trajectories, and their rewards as [groups, group]."""
-    counts, advantages = _token_counts(settings, trajectories), group_advantages(rewards)
-    # Without a KL term, a tied group has no gradient. It is emptied, and so its replay is skipped.
-    teaches = advantages.any(1) | ~advantages.any() | bool(settings.kl)
-    kept = jnp.repeat(teaches, rewards.shape[1])
-    replayed = jax.vmap(select)(kept, trajectories, jax.tree.map(jnp.zeros_like, trajectories))
-    weight, share = (
-        token_weights(counts, settings.aggregation),
-        token_weights(counts * kept, "token"),
-    )
-    return Rollout(replayed, advantages.reshape(-1), weight, share)
-
-
-def _require_kinds(settings: Grpo, sampled: Collection[str]) -> None:
-    require(
-        any(kind in sampled for kind in settings.tokens),
-        f"grpo.tokens must name a kind that {settings.agent} samples here: {', '.join(sampled)}.",
-    )
-
-
-def _token_counts(settings: Grpo, trajectories: Trajectory) -> Any:
-    actions = actions_of(trajectories)
-    chosen = [actions[kind].generation.chosen for kind in actions if kind in settings.tokens]
-    _require_kinds(settings, actions)
-    return sum(x.reshape(len(x), -1).sum(1) for x in chosen)
-
 
 _current = jax.jit(Frozen.current)
 
@@ -124,29 +54,40 @@ class _Player:
 
     def draw(self, agent: Agent, arrays: Arrays, episodes: Sequence[Episode], key: Array) -> Drawn:
         settings = self.config.grpo
-        played = list(self._play(agent, arrays, episodes, settings.group, key))
-        rewards = np.array(list(map(self._reward, played)), float).reshape(-1, settings.group)
+        count, played = len(episodes) * settings.group, []
+
+        def summaries() -> Iterator[dict[str, Any]]:
+            """Other processes get these. A trajectory stays where it was played."""
+            rollouts = self._play(agent, arrays, episodes, settings.group, key)
+            for number, one in zip(my_share(count), rollouts, strict=True):
+                played.append(one.trajectory)
+                reward, tokens = self._reward(one), int(token_count(settings, one.trajectory))
+                text = _as_text(one, reward) if number < settings.group else None
+                yield {"reward": reward, "tokens": tokens, "text": text} | _tally(one.trajectory)
+
+        each = from_all(summaries)[:count]
+        rewards = np.array([one["reward"] for one in each], float).reshape(-1, settings.group)
         require(
             not np.isnan(rewards).all(),
             "No rollout of a step could be rewarded. Mend that, and run the same command again.",
         )
-        trajectories = stack_padded([p.trajectory for p in played])
-        batch = as_rollouts(settings, trajectories, jnp.array(rewards))
+        counts, mine = jnp.array([one["tokens"] for one in each]), jnp.array(my_share(count))
+        batch = as_rollouts(settings, stack_padded(played), jnp.array(rewards), counts, mine)
         metrics = {
             "reward": np.nanmean(rewards),
-            "tied": np.mean(~np.reshape(batch.advantage, rewards.shape).any(1)),
+            "tied": np.mean(~group_advantages(jnp.array(rewards)).any(1)),
             "unrewarded": np.isnan(rewards).mean(),
-            "tokens": _token_counts(settings, trajectories).mean(),
+            "tokens": counts.mean(),
         }
         ranked = sorted(
             range(settings.group), key=lambda n: np.nan_to_num(rewards[0, n], nan=-np.inf)
         )
         sample = {
             "episode": episodes[0].id,
-            "best": _as_text(played[ranked[-1]], rewards[0, ranked[-1]]),
-            "worst": _as_text(played[ranked[0]], rewards[0, ranked[0]]),
+            "best": each[ranked[-1]]["text"],
+            "worst": each[ranked[0]]["text"],
         }
-        writes = _of_writes(trajectories)
+        writes = _of_writes(each)
         if writes.get("writes") == 0:
             _warn_of_no_writes(settings.agent)
         return Drawn(batch, metrics | writes, sample)
@@ -155,7 +96,7 @@ class _Player:
         self, agent: Agent, arrays: Arrays, episodes: Sequence[Episode], key: Array
     ) -> Iterator[dict[str, Any]]:
         for played in self._play(agent, arrays, episodes, 1, key):
-            metrics = {"reward": self._reward(played)} | _of_writes(played.trajectory)
+            metrics = {"reward": self._reward(played)} | _of_writes([_tally(played.trajectory)])
             if agent.reading.extraction:
                 held = [
                     share_held(self.benchmark, played.pairs, q) for q in played.episode.questions
@@ -171,24 +112,34 @@ class _Player:
         sampled = [self.benchmark.sample(episode, self.questions, seed) for episode in episodes]
         repeated = [episode for episode in sampled for _ in range(times)]
         reader = TextAgent(agent, _current(self.frozen, arrays), self.tokenizer)
-        size = max(self.config.grpo.group, self.config.episode_batch)
-        return play(reader, repeated, jax.random.split(for_tokens, len(repeated)), size, self.room)
+        rows = rows_of(mesh_of(reader.params.model))
+        size = max(self.config.grpo.group, self.config.episode_batch * rows)
+        mine = my_share(len(repeated))
+        keys = jax.random.split(for_tokens, len(repeated))[np.array(mine)]
+        return play(reader, [repeated[n] for n in mine], keys, size, self.room)
 
     def _reward(self, played: Played) -> float | None:
         each = list(map(self.reward, played.replies, played.episode.questions))
         return None if None in each else float(np.mean(np.array(each)))
 
 
-def _of_writes(trajectory: Trajectory) -> dict[str, float | None]:
-    """Of one rollout, or of stacked ones."""
-    steps, writes = trajectory.steps, int(trajectory.steps.triggered.sum())
-    totals = {}
+def _tally(trajectory: Trajectory) -> dict[str, int]:
+    """Sums over the steps, of the parts that the agent has."""
+    steps, totals = trajectory.steps, {}
     if steps.pairs is not None:
         totals["pairs_per_write"] = int(steps.pairs.real.sum())
     if steps.write is not None:
         totals["rejected_writes"] = int(steps.write.rejected.sum())
-    shares = {name: total / writes if writes else None for name, total in totals.items()}
-    return ({"writes": float(steps.triggered.sum(-1).mean())} if totals else {}) | shares
+    return {"writes": int(steps.triggered.sum())} | totals if totals else {}
+
+
+def _of_writes(tallies: Sequence[dict[str, Any]]) -> dict[str, float | None]:
+    if "writes" not in tallies[0]:
+        return {}
+    writes = sum(tally["writes"] for tally in tallies)
+    names = [name for name in ("pairs_per_write", "rejected_writes") if name in tallies[0]]
+    shares = {n: sum(tally[n] for tally in tallies) / writes if writes else None for n in names}
+    return {"writes": writes / len(tallies)} | shares
 
 
 @cache
@@ -198,7 +149,7 @@ def _warn_of_no_writes(agent: str) -> None:
     )
 
 
-def _as_text(played: Played, reward: float) -> dict[str, Any]:
+def _as_text(played: Played, reward: float | None) -> dict[str, Any]:
     answers = [
         {"question": question.text, "answer": question.answer, "prediction": reply}
         for question, reply in zip(played.episode.questions, played.replies, strict=True)
@@ -220,7 +171,7 @@ def grpo_objective(
         "summary": agent.reading.summary,
         "action": acts,
     }
-    _require_kinds(settings, [*(kind for kind, part in parts.items() if part), "answer"])
+    require_kinds(settings, [*(kind for kind, part in parts.items() if part), "answer"])
     explorer = sampling_with(agent, Sampler(settings.temperature))
     params = prepare(agent, base.model, tokenizer, seed_key(config.seed))
     frozen = Frozen(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]

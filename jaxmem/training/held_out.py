@@ -1,7 +1,7 @@
 """Scores on the held-out examples, and how they have changed since the run began."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxmem.evaluation.scoring import bootstrap_interval
 from jaxmem.host.progress import Report
+from jaxmem.parallel.processes import from_all, from_leader, my_share
 from jaxmem.training.logs import Log
 from jaxmem.training.objective import Arrays, Objective
 
@@ -23,14 +24,17 @@ class HeldOut:
     ) -> None:
         """Adds a line to the log, unless it has one for this step or the run is stopped."""
         lines, headline, count = self._log.lines, self._objective.headline, len(self._examples)
-        if not count or (lines and lines[-1]["step"] == step):
+        if not count or from_leader(lambda: bool(lines) and lines[-1]["step"] == step):
             return
-        results, each = self._objective.assess(arrays, self._examples, self._key), []
-        for number in range(count):
-            if stopped():
-                return
-            report(f"evaluating step {step}", number, count)
-            each.append(next(results))
+
+        def assessed() -> Iterator[Any]:
+            results = self._objective.assess(arrays, self._examples, self._key)
+            for number in range(mine := len(my_share(count))):
+                report(f"evaluating step {step}", number, mine)
+                yield None if stopped() else next(results)
+
+        if None in (each := from_all(assessed)[:count]):
+            return
         means = {name: _mean([row[name] for row in each]) for name in (headline, *each[0])}
         scores = np.array([row[headline] for row in each], float)
         changes = scores - (np.array(lines[0]["each"], float) if lines else scores)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.multihost_utils import broadcast_one_to_all
 from jaxtyping import Array
 
 from jaxmem.data.examples import Example
@@ -16,6 +17,8 @@ from jaxmem.memory.chain import quiz, write_all
 from jaxmem.memory.learned import load_params, save_params
 from jaxmem.memory.rows import encode_pairs, make_lesson
 from jaxmem.models.fast_weights import Site
+from jaxmem.models.sharding import mesh_of
+from jaxmem.parallel.mesh import off_the_mesh
 from jaxmem.rollout.agents import make_agent
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.settings import Location
@@ -61,13 +64,14 @@ def _starting_point(
     if tokens := config.meta.whitening_tokens:
         pairs = [(p["question"], p["answer"]) for e in examples for p in e["taught"]][:tokens]
         lesson = make_lesson(params.template, params.end, encode_pairs(tokenizer, pairs))
-        moments = calibrate(model, list(start.subspace), lesson, tokens, prompt_weight=0).moments
+        measured = calibrate(model, list(start.subspace), lesson, tokens, prompt_weight=0)
+        moments = off_the_mesh(measured.moments)
         basis = {site: whitening(c, config.meta.whitening_damping) for site, c in moments.items()}
         start = start._replace(subspace=jax.tree.map(jnp.matmul, basis, start.subspace))
     # A checkpoint holds offsets from the start, and another machine's SVD may flip its signs.
     if not path.exists():
         save_params(path, start, rule, model, head)
-    stored = load_params(path, type(start), rule, model, head)
+    stored = jax.device_put(broadcast_one_to_all(load_params(path, type(start), rule, model, head)))
     return Frozen(base, params._replace(rule=stored), basis)
 
 
@@ -114,4 +118,5 @@ def meta_objective(
         if name in rule.learnable
     }
     encode = TaskEncoder(tokenizer, [example for split in splits.values() for example in split])
-    return supervised(frozen, encode, measure)._replace(trainable=trainable, export=export)
+    objective = supervised(frozen, encode, measure, mesh_of(base.model))
+    return objective._replace(trainable=trainable, export=export)

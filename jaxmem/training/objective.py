@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxmem.batching import take
+from jaxmem.models.sharding import over_mesh
+from jaxmem.parallel.mesh import rows_of
+from jaxmem.parallel.processes import my_share
 
 Arrays = dict[str, Any]
 """Pytrees by name: one for each rate under `learn`, and those that are kept beside them."""
@@ -19,7 +22,7 @@ class Drawn(NamedTuple):
     """What one step learns from."""
 
     batch: Any
-    """Arrays with a leading axis of rows."""
+    """Arrays with a leading axis of rows: `my_share` of the step's."""
     metrics: dict[str, float | None]
     sample: dict[str, Any]
     """Text for a person to read."""
@@ -32,7 +35,7 @@ class Objective(NamedTuple):
     """On the host: from examples to a batch."""
     measure: Measure
     assess: Callable[[Arrays, Sequence[Any], Array], Iterator[Mapping[str, Any]]]
-    """The metrics of each held-out example."""
+    """The metrics of each held-out example that is in `my_share`."""
     headline: str
     """The metric that matters most."""
     trainable: Arrays
@@ -45,15 +48,29 @@ class Objective(NamedTuple):
     """Writes what was learned, apart from the model."""
 
 
-def supervised(frozen: Any, encode: Callable[[Sequence[Any]], Any], measure: Measure) -> Objective:
+def supervised(
+    frozen: Any, encode: Callable[[Sequence[Any]], Any], measure: Measure, mesh: Mesh | None
+) -> Objective:
     """An objective whose batches do not depend on the model."""
-    compiled = jax.jit(measure)
+
+    def one(shared: tuple[Arrays, Any, Array], row: Any) -> Metrics:
+        arrays, frozen, key = shared
+        return measure(arrays, frozen, row, key)
+
+    @jax.jit
+    def measured(arrays: Arrays, frozen: Any, rows: Any, key: Array) -> Metrics:
+        return over_mesh(one, mesh, (arrays, frozen, key), rows)
 
     def draw(arrays: Arrays, examples: Sequence[Any], key: Array) -> Drawn:
-        return Drawn(encode(examples), {}, {})
+        return Drawn(encode([examples[n] for n in my_share(len(examples))]), {}, {})
 
     def assess(arrays: Arrays, examples: Sequence[Any], key: Array) -> Iterator[Metrics]:
-        for example in examples:
-            yield jax.device_get(compiled(arrays, frozen, take(encode([example]), 0), key))
+        mine, size = [examples[n] for n in my_share(len(examples))], rows_of(mesh)
+        for first in range(0, len(mine), size):
+            some = mine[first : first + size]
+            metrics = jax.device_get(measured(arrays, frozen, encode((some * size)[:size]), key))
+            yield from (
+                {name: x[n].item() for name, x in metrics.items()} for n in range(len(some))
+            )
 
     return Objective(frozen, draw, measure, assess, "loss", {}, {})

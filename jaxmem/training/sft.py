@@ -11,6 +11,7 @@ from jaxmem.batching import bucket, take
 from jaxmem.data.examples import Example
 from jaxmem.errors import require
 from jaxmem.models.forward import logits
+from jaxmem.models.sharding import mesh_of
 from jaxmem.text.template import MARK
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
@@ -74,4 +75,4 @@ def sft_objective(
         width = bucket(max(map(len, ids)), 64)
         return Conversation(Tokens.batch(ids, width), Tokens.batch(targets, width).ids > 0)
 
-    return supervised(base, encode, measure)
+    return supervised(base, encode, measure, mesh_of(base.model))

@@ -5,10 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from jaxmem.batching import in_batches, select, take
+from jaxmem.batching import select
+from jaxmem.models.sharding import shardings
+from jaxmem.training.base import narrowed
 from jaxmem.training.config import Training
+from jaxmem.training.gradient import Batch, mean_gradient
 from jaxmem.training.objective import Arrays, Measure, Metrics
 
 
@@ -44,48 +49,26 @@ def make_optimizer(config: Training) -> optax.GradientTransformation:
     return optax.partition({name: adamw(peak) for name, peak in rates.items()}, labels)
 
 
-def mean_gradient(
-    measure: Measure, micro_batch: int, trainable: Arrays, frozen: Any, batch: Any, key: Array
-) -> tuple[Arrays, Metrics]:
-    """The gradient of the loss, and the metrics, each as a mean over the batch's examples."""
-    count = len(jax.tree.leaves(batch)[0])
-
-    def share(trainable: Arrays, examples: Any, numbers: Array) -> tuple[Array, Metrics]:
-        def one(example: Any, number: Array) -> Metrics:
-            return measure(trainable, frozen, example, jax.random.fold_in(key, number))
-
-        if micro_batch == 1:  # with no `vmap`, a `cond` can still skip its padding
-            metrics = take(one(*take((examples, numbers), 0)), None)
-        else:
-            metrics = jax.vmap(one)(examples, numbers)
-        shares = jax.tree.map(lambda x: x.sum() / count, metrics)
-        return shares["loss"], shares
-
-    def add(total: Arrays, inputs: tuple[Any, Array]) -> tuple[Arrays, Metrics]:
-        gradient, shares = jax.grad(share, has_aux=True)(trainable, *inputs)
-        return jax.tree.map(jnp.add, total, gradient), shares
-
-    zeros = jax.tree.map(jnp.zeros_like, trainable)
-    gradient, shares = jax.lax.scan(add, zeros, in_batches((batch, jnp.arange(count)), micro_batch))
-    return gradient, jax.tree.map(jnp.sum, shares)
-
-
 def update(
     measure: Measure,
     optimizer: optax.GradientTransformation,
     micro_batch: int,
     state: TrainState,
     frozen: Any,
-    batch: Any,
+    batch: Batch,
+    *,
+    mesh: Mesh | None = None,
+    dtype: DTypeLike = jnp.float32,
 ) -> tuple[TrainState, Metrics]:
     """A step that is not finite changes neither the parameters nor the optimiser."""
     key, step_key = jax.random.split(state.key)
 
-    def with_kept(trainable: Arrays, *rest: Any) -> Metrics:
-        return measure(state.kept | trainable, *rest)
+    def with_kept(trainable: Arrays, constants: tuple[Arrays, Any], *rest: Any) -> Metrics:
+        return measure(constants[0] | trainable, constants[1], *rest)
 
+    working, constants = narrowed(state.trainable, dtype), (state.kept, frozen)
     gradient, metrics = mean_gradient(
-        with_kept, micro_batch, state.trainable, frozen, batch, step_key
+        with_kept, micro_batch, working, constants, batch, step_key, mesh
     )
     decaying = dict(state.trainable)
     if "adapter_start" in state.kept:  # an adapter changes nothing at its start, and not at 0
@@ -97,4 +80,7 @@ def update(
         optax.apply_updates(state.trainable, steps), optimizer_state, key, jnp.int32(0), state.kept
     )
     skipped = state._replace(key=key, skips_in_a_row=state.skips_in_a_row + 1)
-    return select(finite, taken, skipped), metrics | {"gradient_norm": norm, "skipped": ~finite}
+    state = select(finite, taken, skipped)
+    if mesh:
+        state = jax.lax.with_sharding_constraint(state, shardings(state, mesh, master=True))
+    return state, metrics | {"gradient_norm": norm, "skipped": ~finite}

@@ -102,6 +102,8 @@ def _table_path() -> Path:
 
 
 def _key(problem: Problem) -> str:
+    """Ranks go by the next power of two: while it fits, `ridge` has a few more than its slots."""
+    problem = problem._replace(rank=1 << (problem.rank - 1).bit_length())
     return " ".join(map(str, (jax.local_devices()[0].device_kind, jax.__version__, *problem)))
 
 

@@ -54,6 +54,8 @@ def low_rank_update(
         rate: η, a scalar.
     """
     _check("ro ti ir to", b=b, x=x, a=a, g=g)
+    if jnp.ndim(rate):
+        raise ValueError(f"The rate must be a scalar, not of shape {jnp.shape(rate)}.")
     kernels = kernels_for(chosen(Problem.of("update", len(x), a, b, x), implementation))
     if kernels is None or not (x.size and b.size):
         return reference.low_rank_update(b, x, a, g, rate)
@@ -66,6 +68,8 @@ def _check(axes: str, **arrays: jax.Array | jax.ShapeDtypeStruct) -> None:
     """Padding would hide a mismatch from a kernel."""
     sizes: dict[str, int] = {}
     for names, x in zip(axes.split(), arrays.values(), strict=True):
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise ValueError(f"The operands must be floating point, not {x.dtype}.")
         pairs = zip(names, x.shape, strict=False)
         if len(names) != x.ndim or any(sizes.setdefault(name, n) != n for name, n in pairs):
             shapes = ", ".join(f"{name} {x.shape}" for name, x in arrays.items())

@@ -21,7 +21,8 @@ def exact_product(left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def low_rank_projection(x: jax.Array, w: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    return (projection(x, w) + exact_product(exact_product(x, a), b)).astype(x.dtype)
+    base = projection(x.astype(jnp.promote_types(x.dtype, jnp.float32)), w)
+    return (base + exact_product(exact_product(x, a), b)).astype(x.dtype)
 
 
 def low_rank_update(

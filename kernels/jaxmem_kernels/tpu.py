@@ -18,6 +18,7 @@ from jaxmem_kernels.kernel import Members, groups_of, padded
 
 _LANES, _SUBLANES = 128, 16  # a register's shape, for bfloat16
 _VMEM = 48 * 2**20  # a v5p has 64 MiB, and a v5e or v6e 128
+_MOST_TOKENS = 512  # in a tile, so that its x·A at a rank of 2,048 leaves room for the blocks
 
 
 def _dot(left: jax.Array, right: jax.Array, over: int = 1) -> jax.Array:
@@ -130,7 +131,7 @@ class Tpu:
         return max(dividing, default=size if size <= 2 * most else most)
 
     def _rows(self, tokens: int) -> int:
-        tiles = pl.cdiv(tokens, self.tile)
+        tiles = pl.cdiv(tokens, min(self.tile, _MOST_TOKENS))
         return pl.cdiv(tokens, tiles * _SUBLANES) * _SUBLANES
 
     def _call(self, kernel: Callable[..., None], shape: tuple[int, ...], **layout: Any) -> Any:

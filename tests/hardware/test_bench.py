@@ -9,11 +9,13 @@ import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
-from jaxmem.hardware.bench import fastest
+from jaxmem.hardware.bench import _kernel_rows
 from jaxmem.hardware.ceilings import Ceilings
 from jaxmem.hardware.shapes import SHAPES
 from jaxmem.hardware.timing import Case, measure
+from jaxmem.host.progress import silent
 from jaxmem.models.decoder import random_model
+from jaxmem_kernels.choice import Problem, chosen
 
 
 @pytest.mark.parametrize(
@@ -42,10 +44,38 @@ def test_a_case_is_set_against_the_ceiling_that_limits_it():
     ]
 
 
-@pytest.mark.parametrize(("kernel", "winner"), [(0.5, "gpu:64"), (0.99, "xla"), (None, "xla")])
-def test_a_kernel_has_to_be_right_and_clearly_faster(kernel, winner):
-    times = {"xla": 1.0, "gpu:64": kernel}
-    assert fastest([{"implementation": k, "seconds": s} for k, s in times.items()]) == winner
+@pytest.mark.parametrize(
+    ("xla", "forward", "backward", "winner"),
+    [
+        (1, 0.5, 1, "gpu:64"),
+        (1, 0.99, 1, "xla"),
+        (1, None, 1, "xla"),
+        (1, 0.5, None, "xla"),
+        (1, 0.5, 2, "xla"),
+        (None, 0.5, 1, "xla"),
+    ],
+)
+def test_a_kernel_has_to_be_right_and_clearly_faster_with_its_gradient(
+    xla, forward, backward, winner, monkeypatch, fresh_cache
+):
+    projection = Problem("projection", "prefill", 8, 8, 2, "bfloat16")
+    update = projection._replace(operation="update", dtype="float32")
+    times = iter([xla, forward, 1, backward])
+    fakes = {
+        "kernel_cases": lambda *_: [(p, Case("", *[None] * 6)) for p in (projection, update)],
+        "candidates": lambda: ["xla", "gpu:64"],
+        "measure": lambda _, name, __: {"implementation": name, "seconds": next(times)},
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setitem(_kernel_rows.__globals__, name, fake)
+    list(_kernel_rows(None, jaxmem.Settings(), None, 1, True, silent))
+    assert chosen(projection) == winner
+
+
+def test_what_does_not_compile_is_a_row_with_its_cause():
+    case = Case("broken", lambda x: x @ x, {"x": jnp.ones((2, 3))}, None, 0.1, flops=1, bytes=1)
+    row = measure(case, "xla", 1)
+    assert row["seconds"] is None and "contracting dimensions" in row["failure"]
 
 
 @pytest.mark.parametrize(
@@ -55,6 +85,8 @@ def test_a_kernel_has_to_be_right_and_clearly_faster(kernel, winner):
         ({"implementation": "tpu:1"}, "for this device"),
         ({"suite": "decode", "tune": True}, "can tune"),
         ({"repeats": 0}, "1 or more"),
+        ({"plot": "docs"}, "must end in .png"),
+        ({"plot": f"{__file__}/roofline.png"}, "Cannot write"),
     ],
 )
 def test_a_mistake_is_named_before_any_work(options, cause):

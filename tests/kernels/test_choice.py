@@ -34,6 +34,11 @@ def test_auto_uses_a_kernel_only_where_it_was_measured_fastest(monkeypatch):
     assert not uses_a_kernel(X)
 
 
+def test_a_measurement_serves_the_few_more_slots_of_a_fit():
+    remember({PROBLEM._replace(rank=1536): "tpu"})
+    assert [chosen(PROBLEM._replace(rank=rank)) for rank in (1632, 6)] == ["tpu", "xla"]
+
+
 @pytest.mark.parametrize("text", ["", "[1]", '{"format": 1, "fastest": 3}', '{"format": 2}'])
 def test_a_damaged_table_is_no_measurement(table, text):
     table.write_text(text)
@@ -75,6 +80,8 @@ def test_a_cpu_is_offered_no_interpreter():
         (lambda: low_rank_projection(X, W, A, B[None]), "use vmap"),
         (lambda: low_rank_update(B, X, A, X, 0.1), r"g \(3, 8\)"),
         (lambda: low_rank_projection(X, W, A, B, implementation="tpu:7"), "tpu:256"),
+        (lambda: low_rank_update(B, X, A, X @ W, jnp.ones((2, 1))), "must be a scalar"),
+        (lambda: low_rank_projection(X.astype(int), W, A, B), "floating point"),
         (lambda: using("triton"), "auto, xla, tpu, gpu"),
         (lambda: low_rank_projection(X.astype("e"), W, A, B, implementation="tpu"), "not float16"),
     ],

@@ -51,6 +51,13 @@ def test_the_reference_matches_float64():
     check_both("xla", (9, 72, 40, 6))
 
 
+def test_the_reference_rounds_a_bfloat16_result_once():
+    x, w, a, b = (
+        jnp.array(m, jnp.bfloat16) for m in ([[1, 1]], [[256], [0.75]], [[1], [1]], [[-128]])
+    )
+    assert low_rank_projection(x, w, a, b, implementation="xla").item() == 0.75
+
+
 @pytest.mark.parametrize("low", ["w", "xwabg"])
 def test_bfloat16_is_summed_in_float32(kernels, low):
     types = [jnp.bfloat16 if name in low else jnp.float32 for name in "xwabg"]

@@ -20,8 +20,9 @@ from jaxmem.sampling.sampler import Sampler
 from jaxmem.tokens import Tokens
 from jaxmem.training.base import make_base
 from jaxmem.training.datasets import load_examples
+from jaxmem.training.gradient import deal
 from jaxmem.training.groups import sampling_with
-from jaxmem.training.grpo import Frozen, as_rollouts, measure
+from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure
 from jaxmem.training.rewards import find_reward
 from jaxmem.training.update import TrainState, make_optimizer, update
 from tests import samples, tiny
@@ -120,7 +121,8 @@ def test_the_papers_configuration_traces_at_qwen3_4b_shapes(tokenizer):
         params = prepare(agent, base.model, tokenizer, key)
         play = partial(rollout, agent, params, segment, Tokens.empty(1, 64), task=Tokens.empty(64))
         _, trajectories = jax.vmap(play)(jax.random.split(key, np.prod(rollouts)))
-        batch = as_rollouts(config.grpo, trajectories, jnp.zeros(rollouts))
+        played = as_rollouts(config.grpo, trajectories, jnp.zeros(rollouts), jnp.ones(config.rows))
+        batch = deal(played, config.rows)
         trainable, kept = {"model": master}, {"rule": params.rule}
         state = TrainState(trainable, optimizer.init(trainable), key, jnp.int32(0), kept)
         loss = partial(measure, agent, config.grpo)

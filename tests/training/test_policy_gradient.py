@@ -18,7 +18,7 @@ from jaxmem.tokens import Tokens
 from jaxmem.training.base import Base
 from jaxmem.training.config import Grpo
 from jaxmem.training.groups import sampling_with
-from jaxmem.training.grpo import Frozen, Rollout, as_rollouts, measure
+from jaxmem.training.grpo_loss import Frozen, Rollout, as_rollouts, measure
 from jaxmem.training.policy_gradient import group_advantages, token_sums, token_weights
 from tests.helpers import assert_close
 
@@ -190,7 +190,7 @@ def test_only_the_named_kinds_are_in_the_loss(problem, model, kind):
 @pytest.mark.slow
 def test_leaving_out_tied_groups_keeps_the_gradient(problem, model):
     drawn = take(problem.roll(model, model, jax.random.split(jax.random.key(0), GROUP)), slice(4))
-    batch = as_rollouts(Grpo(), drawn, jnp.array([[1.0, 1], [0, 1]]))
+    batch = as_rollouts(Grpo(), drawn, jnp.array([[1.0, 1], [0, 1]]), jnp.ones(4))
     assert batch.trajectory.answers.generation.chosen.any((1, 2)).tolist() == [0, 0, 1, 1]
     frozen = Frozen(Base(model, None), problem.params)
 

@@ -15,8 +15,9 @@ import jaxmem
 from jaxmem.cli.main import main
 from jaxmem.training import sft as sft_module
 from jaxmem.training import trainer
+from jaxmem.training.gradient import deal, mean_gradient
 from jaxmem.training.sft import encode_conversation
-from jaxmem.training.update import TrainState, mean_gradient, update
+from jaxmem.training.update import TrainState, update
 from tests.helpers import assert_close
 from tests.memory.oracles import FACTS
 
@@ -96,7 +97,9 @@ def squared_error(trainable, frozen, example, key):
 def test_micro_batches_give_the_mean_gradient(micro_batch):
     key, xs = jax.random.key(0), jnp.array([1.0, 2, 3, 4])
     ys = np.array([jax.random.normal(jax.random.fold_in(key, n)) for n in range(4)])
-    gradient, metrics = mean_gradient(squared_error, micro_batch, {"w": 0.5}, None, xs, key)
+    gradient, metrics = mean_gradient(
+        squared_error, micro_batch, {"w": 0.5}, None, deal(xs, 4), key
+    )
     assert_close(gradient["w"], (2 * (0.5 * xs - ys) * xs).mean())
     assert_close(metrics["loss"], ((0.5 * xs - ys) ** 2).mean())
 
@@ -104,10 +107,12 @@ def test_micro_batches_give_the_mean_gradient(micro_batch):
 def test_a_step_that_is_not_finite_changes_only_the_key_and_the_count():
     optimizer, w = optax.adam(0.1), {"w": jnp.float32(0.5)}
     state = TrainState(w, optimizer.init(w), jax.random.key(0), jnp.int32(0), {})
-    skipped, metrics = update(squared_error, optimizer, 1, state, None, jnp.array([1, jnp.nan]))
+    skipped, metrics = update(
+        squared_error, optimizer, 1, state, None, deal(jnp.array([1, jnp.nan]), 2)
+    )
     assert metrics["skipped"] and skipped.skips_in_a_row == 1 and skipped.key != state.key
     assert_close(skipped[:2], state[:2], 0)
-    taken, metrics = update(squared_error, optimizer, 1, skipped, None, jnp.ones(2))
+    taken, metrics = update(squared_error, optimizer, 1, skipped, None, deal(jnp.ones(2), 2))
     assert not metrics["skipped"] and taken.skips_in_a_row == 0 and taken.trainable["w"] != 0.5
 
 
@@ -115,7 +120,9 @@ def test_weight_decay_takes_an_adapter_back_to_its_start():
     optimizer, now = optax.adamw(0.1, weight_decay=1), {"adapter": jnp.array([2.0, 3])}
     kept = {"adapter_start": jnp.array([2.0, 2])}
     state = TrainState(now, optimizer.init(now), jax.random.key(0), jnp.int32(0), kept)
-    state, _ = update(lambda *_: {"loss": jnp.float32(0)}, optimizer, 1, state, None, jnp.ones(1))
+    state, _ = update(
+        lambda *_: {"loss": jnp.float32(0)}, optimizer, 1, state, None, deal(jnp.ones(1), 1)
+    )
     assert_close(state.trainable["adapter"], jnp.array([2, 2.9]))
 
 

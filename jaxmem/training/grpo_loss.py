@@ -1,0 +1,99 @@
+"""GRPO's loss on played episodes, as pure functions.
+
+    ∇J = E[A Σ_t ∇ log π(a_t | c_t; θ₀ + stop_gradient(Δ_t))]
+
+The sum is over all that the agent samples, so it also learns which pairs to write for itself.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmem.batching import select, take
+from jaxmem.errors import require
+from jaxmem.memory.unrolling import Unrolling
+from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.episode import Trajectory
+from jaxmem.rollout.params import Params
+from jaxmem.rollout.replay import actions_of, replay
+from jaxmem.training.base import Base
+from jaxmem.training.config import Grpo
+from jaxmem.training.objective import Arrays, Metrics
+from jaxmem.training.policy_gradient import group_advantages, token_sums, token_weights
+
+
+class Frozen(NamedTuple):
+    base: Base
+    params: Params
+    """The prompts. The model and the rule's parameters come from the arrays."""
+
+    def current(self, arrays: Arrays) -> Params:
+        return self.params._replace(model=self.base.current(arrays), rule=arrays["rule"])
+
+
+class Rollout(NamedTuple):
+    """One row of a batch."""
+
+    trajectory: Trajectory
+    advantage: Float[Array, ""]
+    weight: Float[Array, ""]
+    """Of each of its tokens in the loss,"""
+    share: Float[Array, ""]
+    """and in the other metrics, which are means over all tokens."""
+
+
+def measure(
+    agent: Agent, settings: Grpo, arrays: Arrays, frozen: Frozen, rollout: Rollout, key: Array
+) -> Metrics:
+    mode = settings.meta_gradient
+    replayed = replay(
+        agent,
+        frozen.current(arrays),
+        rollout.trajectory,
+        kinds=settings.tokens,
+        reference=frozen.base.model,
+        through_writes=None if mode == "off" else Unrolling(mode),
+        remat=settings.remat,
+    )
+    sums = token_sums(replayed.values(), rollout.advantage, settings.clip, settings.kl)
+    loss = sums["loss"] * rollout.weight
+    return {name: x * rollout.share for name, x in sums.items()} | {"loss": loss}
+
+
+def as_rollouts(
+    settings: Grpo,
+    trajectories: Trajectory,
+    rewards: Float[Array, "groups group"],
+    counts: Int[Array, "rollouts"],
+    which: Int[Array, "trajectories"] | slice = slice(None),
+) -> Rollout:
+    """`rewards` and `token_count`s are the whole step's, and the trajectories are `which` of it."""
+    advantages = group_advantages(rewards)
+    # Without a KL term, a tied group has no gradient. It is emptied, and so its replay is skipped.
+    teaches = advantages.any(1) | ~advantages.any() | bool(settings.kl)
+    kept = jnp.repeat(teaches, rewards.shape[1])
+    replayed = jax.vmap(select)(
+        kept[which], trajectories, jax.tree.map(jnp.zeros_like, trajectories)
+    )
+    weight, share = (
+        token_weights(counts, settings.aggregation),
+        token_weights(counts * kept, "token"),
+    )
+    return Rollout(replayed, *take((advantages.reshape(-1), weight, share), which))
+
+
+def require_kinds(settings: Grpo, sampled: Collection[str]) -> None:
+    require(
+        any(kind in sampled for kind in settings.tokens),
+        f"grpo.tokens must name a kind that {settings.agent} samples here: {', '.join(sampled)}.",
+    )
+
+
+def token_count(settings: Grpo, trajectory: Trajectory) -> Any:
+    """Of the tokens that are trained."""
+    actions = actions_of(trajectory)
+    require_kinds(settings, actions)
+    return sum(actions[kind].generation.chosen.sum() for kind in actions if kind in settings.tokens)

@@ -1,0 +1,166 @@
+"""On 8 devices, with another episode on each, all is as it is on one."""
+
+import re
+from functools import cache, partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import load_file
+
+import jaxmem
+from jaxmem.envs.stream import stream_segments
+from jaxmem.models.adapter import Adapter
+from jaxmem.models.forward import forward
+from jaxmem.models.sharding import over_mesh, placed
+from jaxmem.parallel.mesh import MeshSettings, make_mesh
+from jaxmem.rollout.episode import rollout
+from jaxmem.rollout.params import prepare
+from jaxmem.sampling.sampler import Sampler
+from jaxmem.training.base import Base
+from jaxmem.training.config import Grpo
+from jaxmem.training.gradient import deal, mean_gradient
+from jaxmem.training.groups import sampling_with
+from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure
+from jaxmem_kernels import using
+from jaxmem_kernels.tpu import Tpu
+from tests.helpers import assert_close, random_delta, stack
+
+pytestmark = pytest.mark.mesh
+KEY = jax.random.key(0)
+REFERENCES = Path(__file__).parents[1] / "references"
+PLACES = ("Lima", "Oslo", "Quito", "Bern", "Rome", "Accra", "Hanoi", "Cork")
+GRPO = Grpo(meta_gradient="exact", remat=False)
+
+
+def mesh_of(data, model):
+    return make_mesh(MeshSettings(data, model))
+
+
+@pytest.mark.parametrize(("family", "scan_layers"), [("qwen2", False), ("qwen3", True)])
+def test_a_split_model_gives_the_logits_of_transformers(family, scan_layers):
+    expected, mesh = load_file(REFERENCES / family / "expected.safetensors"), mesh_of(4, 2)
+    model = jaxmem.load_model(REFERENCES / family, "float32", scan_layers=scan_layers, mesh=mesh)
+    early = expected["positions"] < 64
+    ids = np.tile(expected["tokens"][:64], (4, 1, 1))
+    got = jax.jit(partial(over_mesh, jaxmem.logits, mesh))(model, ids)
+    assert_close(got[-1, 0, expected["positions"][early]], expected["logits"][early])
+
+
+def test_a_device_holds_its_share_and_heads_that_do_not_divide_are_whole(checkpoint):
+    def shares(*shape, master=False):
+        model = jaxmem.load_model(checkpoint, mesh=mesh_of(*shape), master=master)
+        layer = model.runs[0].params.projections
+        arrays = model.embedding, layer["down"].weight, layer["k"].weight, model.norm.scale
+        return [x.size // x[...].addressable_shards[0].data.size for x in arrays]
+
+    assert shares(4, 2) == [2, 2, 2, 1]
+    assert shares(2, 4) == [4, 4, 1, 1]
+    assert shares(4, 2, master=True) == [8, 8, 8, 1]
+
+
+def test_a_device_caches_its_own_heads(model):
+    def cached(model, tokens):
+        return jnp.zeros(forward(model, tokens, {}).cache.runs[0].keys.shape[-3])
+
+    heads = jax.eval_shape(
+        partial(over_mesh, cached, mesh_of(4, 2)), model, jaxmem.Tokens.empty(4, 1, 5)
+    )
+    assert heads.shape == (4, model.config.kv_heads // 2)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_the_gradients_of_biases_head_norms_and_an_adapter(family):
+    model = jaxmem.load_model(REFERENCES / family, "float32", scan_layers=True)
+    adapter, ids = Adapter("pissa", 2), np.arange(24).reshape(6, 1, 4)
+    factors = adapter.init(model, KEY)
+    delta = {site: x for site, x in random_delta(model, 0).items() if site.layer == 1}
+
+    def loss(arrays, start, ids, key):
+        merged = adapter.merged(arrays["model"], arrays["adapter"], start)
+        return {"loss": (jaxmem.logits(merged, ids, arrays["delta"]) ** 2).mean()}
+
+    def gradient(mesh):
+        arrays = placed({"model": model, "adapter": factors, "delta": delta}, mesh, master=True)
+        run = jax.jit(partial(mean_gradient, loss, 1, mesh=mesh))
+        return run(arrays, factors, deal(ids, 6, 1, mesh), KEY)
+
+    assert_close(gradient(mesh_of(4, 2)), gradient(None))
+
+
+@pytest.fixture(scope="module")
+def group(model, tokenizer, settings):
+    changes = ["rule=sgd", "sgd.projections=['up', 'down']", "prompts.extract.reply=Done"]
+    changes += ["context_budget=32", "context_spans=1", "sgd.epochs=1", "answering.max_tokens=2"]
+    agent = sampling_with(
+        jaxmem.make_agent("weights", jaxmem.override(settings, changes)), Sampler(0.7)
+    )
+    params = prepare(agent, model, tokenizer, KEY)
+    texts = [tokenizer.encode(f"Ada lives in {place}\n") for place in PLACES]
+    segments = stack([stream_segments([text], agent.reading.shape, 2)[0] for text in texts])
+    return agent, params, segments, jax.random.split(KEY, 8)
+
+
+def one_episode(agent, params, segment, key):
+    state, trajectory = rollout(agent, params, segment, jaxmem.Tokens.batch([[40, 41]]), key)
+    return state.memory.fast_weights, trajectory
+
+
+@pytest.fixture(scope="module")
+def results(group):
+    """Rollouts, their compiled program, and a gradient that also goes through their writes."""
+    agent, params, *episodes = group
+
+    def loss(arrays, frozen, row, key):
+        return measure(agent, GRPO, arrays, frozen, row, key)
+
+    @cache
+    def on(mesh, kernels):
+        with using(Tpu(interpret=True) if kernels else "xla"):
+            here = placed(params, mesh)
+            play = jax.jit(partial(over_mesh, partial(one_episode, agent), mesh))
+            program = play.lower(here, *episodes).compile()
+            played = jax.device_get(program(here, *episodes))
+
+            rewards = jnp.arange(8.0).reshape(2, 4) ** 2
+            batch = deal(as_rollouts(GRPO, played[1], rewards, jnp.ones(8)), 8, 1, mesh)
+            arrays = placed({"model": params.model, "rule": params.rule}, mesh, master=True)
+            frozen = Frozen(Base(here.model, None), here)
+            run = jax.jit(partial(mean_gradient, loss, 1, mesh=mesh))
+            return played, jax.device_get(run(arrays, frozen, batch, KEY)[0]), program.as_text()
+
+    return on
+
+
+@pytest.mark.parametrize("kernels", [False, True], ids=["xla", "kernels"])
+@pytest.mark.parametrize("shape", [(8, 1), (4, 2), (2, 4)], ids=str)
+def test_rollouts_and_their_gradients_equal_one_devices(results, shape, kernels):
+    played, gradient, _ = results(None, False)
+    assert len({b.tobytes() for b in next(iter(played[0].values())).b}) > 4
+    assert played[1].steps.write.rows.any(1).sum() > 4
+    assert all(optax.tree.norm(part) > 0 for part in gradient.values())
+    assert_close(results(mesh_of(*shape), kernels)[:2], (played, gradient), 2e-3)
+
+
+def test_rollouts_exchange_nothing_across_data(results):
+    def groups(*shape):
+        return set(re.findall(r"replica_groups=([^ ]+),", results(mesh_of(*shape), False)[2]))
+
+    assert not groups(8, 1)
+    assert groups(2, 4) == {"{{0,1,2,3},{4,5,6,7}}"}
+    assert "collective-permute" not in results(mesh_of(2, 4), False)[2]
+
+
+def test_a_rollout_works_under_pmap(group, results):
+    agent, params, *episodes = group
+    played = jax.pmap(partial(one_episode, agent), in_axes=(None, 0, 0))(params, *episodes)
+    assert_close(played, results(None, False)[0], 2e-3)
+
+
+def test_a_mesh_that_is_too_large_is_refused():
+    assert mesh_of(0, 2).shape == {"data": 4, "model": 2}
+    with pytest.raises(jaxmem.InputError, match="4 × 4, but the devices here number 8"):
+        mesh_of(4, 4)
