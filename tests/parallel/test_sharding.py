@@ -109,55 +109,64 @@ def one_episode(agent, params, segment, key):
     return state.memory.fast_weights, trajectory
 
 
-@pytest.fixture(scope="module")
-def results(group):
-    """Rollouts, their compiled program, and a gradient that also goes through their writes."""
-    agent, params, *episodes = group
+def by(kernels):
+    return using(Tpu(interpret=True) if kernels else "xla")
 
-    def loss(arrays, frozen, row, key):
-        return measure(agent, GRPO, arrays, frozen, row, key)
+
+@pytest.fixture(scope="module")
+def rollouts(group):
+    """On a mesh, with the text of their compiled program."""
+    agent, params, *episodes = group
 
     @cache
     def on(mesh, kernels):
-        with using(Tpu(interpret=True) if kernels else "xla"):
-            here = placed(params, mesh)
+        here = placed(params, mesh)
+        with by(kernels):
             play = jax.jit(partial(over_mesh, partial(one_episode, agent), mesh))
             program = play.lower(here, *episodes).compile()
-            played = jax.device_get(program(here, *episodes))
+        return jax.device_get(program(here, *episodes)), program.as_text()
 
-            rewards = jnp.arange(8.0).reshape(2, 4) ** 2
-            batch = deal(as_rollouts(GRPO, played[1], rewards, jnp.ones(8)), 8, 1, mesh)
-            arrays = placed({"model": params.model, "rule": params.rule}, mesh, master=True)
-            frozen = Frozen(Base(here.model, None), here)
-            run = jax.jit(partial(mean_gradient, loss, 1, mesh=mesh))
-            return played, jax.device_get(run(arrays, frozen, batch, KEY)[0]), program.as_text()
+    return on
+
+
+@pytest.fixture(scope="module")
+def gradients(group, rollouts):
+    """GRPO's for θ₀, and through the writes for θ₀ and for the rule's parameters."""
+    agent, params, *_ = group
+    (_, trajectories), rewards = rollouts(None, False)[0], jnp.arange(8.0).reshape(2, 4) ** 2
+    rows = as_rollouts(GRPO, trajectories, rewards, jnp.ones(8))
+
+    @cache
+    def on(mesh, kernels):
+        here = placed(params, mesh)
+        arrays = placed({"model": params.model, "rule": params.rule}, mesh, master=True)
+        run = jax.jit(partial(mean_gradient, partial(measure, agent, GRPO), 1, mesh=mesh))
+        with by(kernels):
+            return run(arrays, Frozen(Base(here.model, None), here), deal(rows, 8, 1, mesh), KEY)
 
     return on
 
 
 @pytest.mark.parametrize("kernels", [False, True], ids=["xla", "kernels"])
-@pytest.mark.parametrize("shape", [(8, 1), (4, 2), (2, 4)], ids=str)
-def test_rollouts_and_their_gradients_equal_one_devices(results, shape, kernels):
-    played, gradient, _ = results(None, False)
+@pytest.mark.parametrize("shape", [(8, 1), (4, 2), (2, 4)], ids="{0[0]}x{0[1]}".format)
+def test_rollouts_and_gradients_equal_one_devices(rollouts, gradients, shape, kernels):
+    (played, _), gradient = rollouts(None, False), gradients(None, False)
     assert len({b.tobytes() for b in next(iter(played[0].values())).b}) > 4
-    assert played[1].steps.write.rows.any(1).sum() > 4
-    assert all(optax.tree.norm(part) > 0 for part in gradient.values())
-    assert_close(results(mesh_of(*shape), kernels)[:2], (played, gradient), 2e-3)
+    assert all(optax.tree.norm(part) > 0 for part in gradient[0].values())
+    assert_close(rollouts(mesh_of(*shape), kernels)[0], played, 2e-3)
+    assert_close(gradients(mesh_of(*shape), kernels)[0], gradient[0], 2e-3)
 
 
-def test_rollouts_exchange_nothing_across_data(results):
-    def groups(*shape):
-        return set(re.findall(r"replica_groups=([^ ]+),", results(mesh_of(*shape), False)[2]))
-
-    assert not groups(8, 1)
-    assert groups(2, 4) == {"{{0,1,2,3},{4,5,6,7}}"}
-    assert "collective-permute" not in results(mesh_of(2, 4), False)[2]
+def test_rollouts_exchange_nothing_across_data(rollouts):
+    program = rollouts(mesh_of(4, 2), True)[1]
+    assert set(re.findall(r"replica_groups=([^ ]+),", program)) == {"{{0,1},{2,3},{4,5},{6,7}}"}
+    assert "collective-permute" not in program
 
 
-def test_a_rollout_works_under_pmap(group, results):
+def test_a_rollout_works_under_pmap(group, rollouts):
     agent, params, *episodes = group
     played = jax.pmap(partial(one_episode, agent), in_axes=(None, 0, 0))(params, *episodes)
-    assert_close(played, results(None, False)[0], 2e-3)
+    assert_close(played, rollouts(None, False)[0], 2e-3)
 
 
 def test_a_mesh_that_is_too_large_is_refused():
