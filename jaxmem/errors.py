@@ -1,4 +1,4 @@
-"""The exception that means "the input is wrong", as opposed to "jaxmem is wrong"."""
+"""The one exception that means "the input is wrong", as opposed to "jaxmem is wrong"."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,10 +6,6 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """A mistake in a file, setting or argument. The message names the cause and the fix."""
-
-
-class LostPeerError(InputError):
-    """Another process of the same run is gone, so nothing more can be done together."""
 
 
 def require(condition: bool, message: str) -> None:

@@ -114,8 +114,8 @@ def training_bytes(
     own = replace(config, heads=config.heads // parts, kv_heads=config.kv_heads // parts)
     needs = _needs(agent, replace(own, mlp_width=config.mlp_width // model), itemsize)
     copy = weights * itemsize / model
-    # θ₀ as it started and as it is now. Masters have Adam's two moments beside them.
-    held = 2 * copy + masters * 3 * 4 * weights / (data * model)
+    # θ₀ as it started and as it is now, and so the masters, with Adam's two moments beside them.
+    held = 2 * copy + masters * 4 * 4 * weights / (data * model)
     playing = needs.episode + max(needs.span * batches_of(agent).spans, needs.question)
 
     tokens = HEAD_TOKENS + reading.shape.context_budget + reading.memory_tokens

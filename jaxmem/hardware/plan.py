@@ -24,9 +24,10 @@ from jaxmem.rollout.agents import Agent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.settings import TOY
 from jaxmem.training.config import Training
-from jaxmem.training.groups import sampling_with
+from jaxmem.training.groups import played_together, sampling_with
 
-_GIGABYTES = {"v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "a100": 80, "h100": 80, "h200": 141}
+# Of a GPU, JAX takes three quarters unless it is told otherwise.
+_GIGABYTES = {"v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "a100": 60, "h100": 60, "h200": 105}
 # Without these, libtpu asks a cloud's metadata server which TPU this is.
 _NO_TPU = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -144,7 +145,7 @@ def _estimated(config: Training, agent: Agent, shape: DecoderConfig) -> dict[str
         shape,
         resolve_dtype(config.dtype).itemsize,
         (data, model),
-        rollouts=max(-(-config.grpo.group // data), config.episode_batch),
+        rollouts=config.episode_batch if data * model > 1 else played_together(config, None),
         replayed=config.micro_batch,
         remat=config.grpo.remat,
         masters=bool(config.learn.model),

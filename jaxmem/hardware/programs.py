@@ -20,7 +20,7 @@ from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder, random_model
 from jaxmem.models.sharding import shardings
 from jaxmem.models.toy import write_toy_tokenizer
-from jaxmem.parallel.mesh import DATA, filling, rows_of
+from jaxmem.parallel.mesh import DATA, filling
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import Trajectory, start
 from jaxmem.rollout.params import Params, generic_lesson, prepare
@@ -31,7 +31,7 @@ from jaxmem.tokens import Tokens
 from jaxmem.training.base import make_base, starting_arrays
 from jaxmem.training.config import Training
 from jaxmem.training.gradient import Batch
-from jaxmem.training.groups import answer_group
+from jaxmem.training.groups import answer_group, played_together
 from jaxmem.training.grpo_loss import Frozen, Rollout, measure
 from jaxmem.training.loop import update_step
 from jaxmem.training.update import TrainState, make_optimizer
@@ -97,13 +97,14 @@ def lowered_programs(
     training = _shaped(training, shardings(training, mesh, master=True))
     frozen = Frozen(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
     frozen, params = (_shaped(tree, shardings(tree, mesh)) for tree in (frozen, params))
-    held = bytes_on_a_device((training, frozen))
+    first = bytes_on_a_device(training.trainable)  # the trainer keeps them as they started
+    held = first + bytes_on_a_device((training, frozen))
 
     [segment] = stream_segments([[0]], reading.shape, max(reading.segment_steps, 2))
     segment = jax.tree.map(lambda x: x[: reading.segment_steps], segment)
     task = Tokens.empty(2 * QUESTION_TOKENS * reading.question_aware)
     state = jax.eval_shape(lambda p: start(reading, p, segment, key, task), params)
-    size = filling(mesh, max(config.grpo.group, config.episode_batch * rows_of(mesh)))
+    size = played_together(config, mesh if mesh.size > 1 else None)
     read = read_group.lower(reading, mesh, params, *_rows((state, segment), size, mesh))
     yield "read", read, held
 
@@ -123,7 +124,7 @@ def lowered_programs(
     row = Batch(Rollout(trajectory, *[jnp.zeros(())] * 3), jnp.int32(0))
     batch = _rows(row, filling(mesh, config.rows, config.micro_batch), mesh)
     step = update_step(config, partial(measure, agent, config.grpo), mesh)
-    yield "update", step.lower(training, frozen, batch), 0
+    yield "update", step.lower(training, frozen, batch), first
 
 
 def collectives(text: str) -> dict[str, int]:

@@ -32,7 +32,8 @@ def _layer_tensors(layer: Layer) -> Iterator[tuple[str, Array]]:
     yield from ((f"{path}.weight", x.scale[...]) for path, x in norms.items() if x is not None)
 
 
-def write_tensors(model: Decoder, folder: Path) -> None:
+def write_tensors(model: Decoder, folder: Path, keep: bool = True) -> None:
+    """Without `keep`, this process only helps another to gather them from a mesh."""
     tensors = {"model.embed_tokens.weight": model.embedding[...]}
     tensors["model.norm.weight"] = model.norm.scale[...]
     if model.head is not None:
@@ -41,15 +42,14 @@ def write_tensors(model: Decoder, folder: Path) -> None:
         for index in run.layers:
             layer = run.part(range(index, index + 1)).params
             tensors |= {f"model.layers.{index}.{name}": x for name, x in _layer_tensors(layer)}
-    # Every process helps to gather each tensor, and the leader alone keeps it.
     fetched = ((name, np.ascontiguousarray(off_the_mesh(x))) for name, x in tensors.items())
-    arrays = {name: x for name, x in fetched if leads()}
+    arrays = {name: x for name, x in fetched if keep}
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(arrays, {"format": "pt"}))
 
 
 def export_model(model: Decoder, base: Path, folder: Path) -> None:
     """Writes `model` with the configuration and tokenizer of the checkpoint in `base`."""
-    write_tensors(model, folder)
+    write_tensors(model, folder, keep=leads())
     for path in (path for pattern in TEXT_FILES for path in base.glob(pattern)):
         shutil.copyfile(path, folder / path.name)
     # transformers 5 reads the first name, and older versions the second.

@@ -13,10 +13,11 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from jaxmem.batching import bucket
-from jaxmem.errors import InputError, LostPeerError
+from jaxmem.errors import InputError, require
 from jaxmem.parallel.mesh import MeshSettings
 
 T = TypeVar("T")
+_TOLD = "Every process of the run stops with this."
 
 
 def connect(settings: MeshSettings) -> None:
@@ -33,12 +34,14 @@ def connect(settings: MeshSettings) -> None:
             "cluster_detection_method": "deactivate",  # which would ask a cloud's metadata server
         }
     seconds = settings.timeout
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     try:
         jax.distributed.initialize(
             heartbeat_timeout_seconds=seconds, shutdown_timeout_seconds=seconds, **options
         )
     except (ValueError, RuntimeError) as error:
         raise InputError(f"Cannot start mesh.coordinator = {address}: {error}") from error
+    _exchange("met")  # the first has a short time-out, so it comes while all are in step
 
 
 def leads() -> bool:
@@ -63,12 +66,20 @@ def from_all(work: Callable[[], Iterable[T]]) -> list[T]:
     except Exception as error:
         cause = str(error) if isinstance(error, InputError) else repr(error)
         _exchange(json.dumps({"error": cause}))
+        error.add_note(_TOLD)
         raise
     replies = list(map(json.loads, _exchange(mine)))
     for number, reply in enumerate(replies):
         if "error" in reply:
-            raise InputError(f"Process {number} stopped: {reply['error']}")
+            told = InputError(f"Process {number} stopped: {reply['error']}")
+            told.add_note(_TOLD)
+            raise told
     return [value for reply in replies for value in reply["found"]]
+
+
+def reached_all(error: Exception) -> bool:
+    """Whether every process is handling it, so that they can still act together."""
+    return jax.process_count() == 1 or _TOLD in getattr(error, "__notes__", ())
 
 
 def in_all(work: Callable[[], object]) -> None:
@@ -90,8 +101,10 @@ def _noticing_loss() -> Iterator[None]:
             "Gloo|NCCL|CoordinationService", str(error)
         ):
             raise
-        message = "Another process was lost. Run the same command again to resume."
-        raise LostPeerError(message) from error
+        raise InputError(
+            "Another process was lost, or cannot be reached. Run the same command again to resume. "
+            f"JAX said: {str(error).splitlines()[0]}"
+        ) from error
 
 
 @_noticing_loss()
@@ -104,6 +117,7 @@ def _exchange(text: str) -> list[str]:
 @contextmanager
 def as_one_run(out: Path) -> Iterator[Path]:
     """`out` for the leader, and a scratch folder for each other process."""
+    require(not re.match(r"\w\w+:/", str(out)), f"--out must be a local folder, not {out}.")
     if jax.process_count() == 1:
         yield out
         return

@@ -8,8 +8,9 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxmem.errors import InputError, LostPeerError
+from jaxmem.errors import InputError
 from jaxmem.host.snapshots import named_leaves
+from jaxmem.parallel.processes import reached_all
 from jaxmem.training.update import TrainState
 
 
@@ -43,7 +44,7 @@ class Checkpoints:
         try:
             yield
         except Exception as error:
-            if step > self.step and not isinstance(error, LostPeerError):
+            if step > self.step and reached_all(error):  # one process cannot save alone
                 data.set_state(place)
                 self.save(step, state, data)
             raise

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
@@ -20,6 +21,7 @@ from jaxmem.settings import TOY, identify, to_toml
 from jaxmem.training.config import Training
 
 FORMAT = 1
+_OWNER = "run-id"
 _SCRATCH = ("checkpoints", "tfds", "toy", "tensorboard")
 _RESULTS = ("rule.safetensors", "settings.toml", "model")
 _FILES = ("metrics.jsonl", "held_out.jsonl", "samples.jsonl", "curves.png", "start.safetensors")
@@ -30,60 +32,85 @@ _MAY_CHANGE = (
 )
 
 
-def checkpoints_folder(out: Path, config: Training) -> epath.Path:
-    if "://" in config.checkpoints:
-        return epath.Path(config.checkpoints)
-    return epath.Path(Path(config.checkpoints or out / "checkpoints").expanduser().resolve())
-
-
-def _holds_a_step(folder: epath.Path) -> bool:
-    try:
-        return folder.exists() and any(entry.name.isdigit() for entry in folder.iterdir())
-    except (ImportError, OSError) as error:
-        raise InputError(f"Cannot read {folder}: {error}") from error
+def checkpoints_folder(out: Path, setting: str) -> epath.Path:
+    if "://" in setting:
+        return epath.Path(setting)
+    return epath.Path(Path(setting or out / "checkpoints").expanduser().resolve())
 
 
 @contextmanager
-def claim(out: Path, config: Training) -> Iterator[None]:
-    """Holds `out` for this process. With a checkpoint in it, it must be this run's."""
+def _using(folder: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError) as error:
+        raise InputError(f"Cannot keep checkpoints in {folder}: {error}") from error
+
+
+def _holds_a_step(folder: epath.Path) -> bool:
+    with _using(folder):
+        return folder.exists() and any(entry.name.isdigit() for entry in folder.iterdir())
+
+
+def _owner(folder: epath.Path) -> str | None:
+    """The `id` of the run whose checkpoints go there."""
+    with _using(folder):
+        return (folder / _OWNER).read_text() if (folder / _OWNER).exists() else None
+
+
+@contextmanager
+def claim(out: Path, config: Training) -> Iterator[str]:
+    """Holds `out` for this process, and gives the run's id. A checkpoint must be this run's."""
     settings = identify(config)
     if config.model != TOY and (fingerprint := local_fingerprint(config.model)):
         settings["model"] = f"sha256:{fingerprint}"
     header, path = {"format": FORMAT, "config": settings}, out / "training.json"
-    checkpoints = checkpoints_folder(out, config)
     if not path.exists():
-        require(
-            not (config.checkpoints and _holds_a_step(checkpoints)),
-            f"{checkpoints} holds the checkpoints of a run that is not in {out}. Bring that run's "
-            "folder here, or choose other checkpoints.",
-        )
         for name in (*_SCRATCH, *_RESULTS, *_FILES, "verdicts"):
             require(
                 not (out / name).exists(),
                 f"{out / name} is not from a training run. Move it, or choose another --out.",
             )
-        write_text(path, json.dumps(header, indent=2))
+        write_text(path, json.dumps({"format": FORMAT}))
     with exclusively(out):
-        if _holds_a_step(checkpoints):
+        stored, checkpoints = read_json_object(path), checkpoints_folder(out, config.checkpoints)
+        run, resumes = stored.get("id") or uuid.uuid4().hex, _holds_a_step(checkpoints)
+        require(
+            not config.checkpoints or _owner(checkpoints) in (run, run if resumes else None),
+            f"{checkpoints} is for another run than {out}. Delete it, or set other checkpoints.",
+        )
+        if resumes:
             fixed = {key: value for key, value in settings.items() if key not in _MAY_CHANGE}
-            require_same_run(out, read_json_object(path), header | {"config": fixed})
-        else:  # what a start without a checkpoint left may be for other settings
-            require(
-                not any((out / name).exists() for name in _RESULTS),
-                f"{out} holds a run's results, but no checkpoint to resume. Choose another --out.",
-            )
-            for name in _SCRATCH:
-                shutil.rmtree(out / name, ignore_errors=True)
-            (out / "start.safetensors").unlink(missing_ok=True)
-        write_text(path, json.dumps(header, indent=2))
-        yield
+            require_same_run(out, stored, header | {"config": fixed})
+        else:
+            _start_again(out, stored.get("config", {}).get("checkpoints", ""))
+        with _using(checkpoints):
+            checkpoints.mkdir(parents=True, exist_ok=True)
+            (checkpoints / _OWNER).write_text(run)
+        write_text(path, json.dumps(header | {"id": run}, indent=2))
+        yield run
 
 
-def require_reach(out: Path, config: Training) -> None:
-    """Of the checkpoints, for each process once the leader has claimed `out`."""
+def _start_again(out: Path, earlier_checkpoints: str) -> None:
+    """What a start without a checkpoint left may be for other settings."""
+    for folder in (checkpoints_folder(out, setting) for setting in (earlier_checkpoints, "")):
+        require(
+            not _holds_a_step(folder),
+            f"The checkpoints of {out} are in {folder}. Set checkpoints to that, or move them.",
+        )
     require(
-        bool(config.checkpoints) or (out / "training.json").exists(),
-        f"The processes do not share {out}. Set checkpoints to a folder that all can reach.",
+        not any((out / name).exists() for name in _RESULTS),
+        f"{out} holds a run's results, but no checkpoint to resume. Choose another --out.",
+    )
+    for name in _SCRATCH:
+        shutil.rmtree(out / name, ignore_errors=True)
+    (out / "start.safetensors").unlink(missing_ok=True)
+
+
+def require_reach(checkpoints: epath.Path, run: str) -> None:
+    """For each process, once the leader has made its claim."""
+    require(
+        _owner(checkpoints) == run,
+        f"The processes do not share {checkpoints}. Set checkpoints to a folder that all reach.",
     )
 
 

@@ -19,7 +19,7 @@ from jaxmem.evaluation.panel import Material
 from jaxmem.evaluation.rows import joined_reply, material_for
 from jaxmem.host.progress import silent
 from jaxmem.models.sharding import mesh_of, over_mesh
-from jaxmem.parallel.mesh import filling
+from jaxmem.parallel.mesh import rows_of
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import State, Step, Trajectory, answer, answer_prefix
 from jaxmem.rollout.params import Params
@@ -28,6 +28,7 @@ from jaxmem.rollout.text_io import Posed, Recollection, TextAgent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
+from jaxmem.training.config import Training
 
 
 class Room(NamedTuple):
@@ -61,6 +62,13 @@ def room_for(agent: Agent, tokenizer: Tokenizer, episodes: Sequence[Episode], mo
     return Room(count, longest, preface + agent.answering.evidence_tokens * bool(agent.evidence))
 
 
+def played_together(config: Training, mesh: Mesh | None) -> int:
+    """One device takes at least a group. A mesh is for episodes that may be too large for that."""
+    if mesh is None:
+        return max(config.grpo.group, config.episode_batch)
+    return config.episode_batch * rows_of(mesh)
+
+
 def sampling_with(agent: Agent, sampler: Sampler) -> Agent:
     def changed(part: Any) -> Any:
         return part and replace(part, sampler=sampler)
@@ -75,7 +83,6 @@ def play(
     reader: TextAgent, episodes: Sequence[Episode], keys: Array, size: int, room: Room
 ) -> Iterator[Played]:
     """A rollout for each episode and key, `size` at a time. No label reaches the agent."""
-    size = filling(mesh_of(reader.params.model), size)
     for first in range(0, len(episodes), size):
         mine = slice(first, first + size)
         yield from _play_together(reader, episodes[mine], keys[mine], size, room)

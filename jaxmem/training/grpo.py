@@ -19,11 +19,10 @@ from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
 from jaxmem.evaluation.entrants import make_entrants
 from jaxmem.evaluation.scoring import share_held
 from jaxmem.models.sharding import mesh_of
-from jaxmem.parallel.mesh import rows_of
-from jaxmem.parallel.processes import from_all, my_share
+from jaxmem.parallel.processes import from_all, in_all, my_share
 from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.rollout.episode import Trajectory
-from jaxmem.rollout.params import prepare
+from jaxmem.rollout.params import Params, prepare
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.text.tokenizer import Tokenizer
@@ -31,13 +30,16 @@ from jaxmem.training.base import Base
 from jaxmem.training.config import Reward, Training
 from jaxmem.training.datasets import Splits
 from jaxmem.training.folder import write_settings
-from jaxmem.training.groups import Played, Room, play, room_for, sampling_with
+from jaxmem.training.groups import Played, Room, play, played_together, room_for, sampling_with
 from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure, require_kinds, token_count
 from jaxmem.training.objective import Arrays, Drawn, Objective
 from jaxmem.training.policy_gradient import group_advantages
 from jaxmem.training.rewards import find_reward
 
-_current = jax.jit(Frozen.current)
+
+def _current(frozen: Frozen, arrays: Arrays) -> Params:
+    """Only an adapter has anything to compute. `jit` would copy trained weights."""
+    return (jax.jit(Frozen.current) if "adapter" in arrays else Frozen.current)(frozen, arrays)
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,10 @@ class _Player:
 
         each = from_all(summaries)[:count]
         rewards = np.array([one["reward"] for one in each], float).reshape(-1, settings.group)
-        require(
-            not np.isnan(rewards).all(),
-            "No rollout of a step could be rewarded. Mend that, and run the same command again.",
+        message = (
+            "No rollout of a step could be rewarded. Mend that, and run the same command again."
         )
+        in_all(partial(require, not np.isnan(rewards).all(), message))
         counts, mine = jnp.array([one["tokens"] for one in each]), jnp.array(my_share(count))
         batch = as_rollouts(settings, stack_padded(played), jnp.array(rewards), counts, mine)
         metrics = {
@@ -112,8 +114,7 @@ class _Player:
         sampled = [self.benchmark.sample(episode, self.questions, seed) for episode in episodes]
         repeated = [episode for episode in sampled for _ in range(times)]
         reader = TextAgent(agent, _current(self.frozen, arrays), self.tokenizer)
-        rows = rows_of(mesh_of(reader.params.model))
-        size = max(self.config.grpo.group, self.config.episode_batch * rows)
+        size = played_together(self.config, mesh_of(reader.params.model))
         mine = my_share(len(repeated))
         keys = jax.random.split(for_tokens, len(repeated))[np.array(mine)]
         return play(reader, [repeated[n] for n in mine], keys, size, self.room)

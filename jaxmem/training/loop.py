@@ -67,9 +67,10 @@ def optimise(run: Run, last: int, key: jax.Array, report: Report) -> tuple[Array
         placed(objective.frozen, mesh),
     )
     data = batches(datasets["train"], config.batch, config.seed)
-    trainable = owned(objective.trainable)
-    moments = placed(make_optimizer(config).init(trainable), mesh, master=True)
-    state = TrainState(trainable, moments, *owned((key, jnp.int32(0), objective.kept)))
+    state = TrainState(*owned((objective.trainable, (), key, jnp.int32(0), objective.kept)))
+    state = state._replace(
+        optimizer_state=placed(make_optimizer(config).init(state.trainable), mesh, master=True)
+    )
     if step := checkpoints.step:
         state = checkpoints.restore(state, data)
 

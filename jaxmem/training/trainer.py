@@ -46,10 +46,10 @@ def train(
     connect(config.mesh)
     mesh, key = make_mesh(config.mesh), seed_key(config.seed)
     report("reading the examples", 0, 1)
-    splits, checkpoints = load_examples(config), checkpoints_folder(out, config)
+    splits, checkpoints = load_examples(config), checkpoints_folder(out, config.checkpoints)
     with as_one_run(out) as folder, ExitStack() as stack:
-        from_leader(lambda: stack.enter_context(claim(out, config)))
-        in_all(partial(require_reach, out, config))
+        name = from_leader(lambda: stack.enter_context(claim(out, config)))
+        in_all(partial(require_reach, checkpoints, name))
         report("loading the model", 0, 1)
         source = _toy(config, splits, folder) if config.model == TOY else config.model
         if config.learn.model:

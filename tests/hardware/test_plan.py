@@ -46,7 +46,7 @@ def test_an_estimate_counts_the_masters_and_says_what_to_change(capsys):
     assert not alone["fits"] and alone["bytes_per_device"] > 16 * 4.02e9
     assert "Set micro_batch = 1." in alone["advice"]
     main(["plan", str(POD), "--device", "h100"])
-    assert "Only an estimate" in (said := capsys.readouterr().out) and "It fits in 80.0 GB" in said
+    assert "Only an estimate" in (said := capsys.readouterr().out) and "It fits in 60.0 GB" in said
 
 
 @pytest.mark.slow

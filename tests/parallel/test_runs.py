@@ -134,11 +134,11 @@ def test_a_killed_run_resumes_on_other_devices_and_ends_as_on_one(
     assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
-def test_fine_tuning_in_two_processes_with_texts_of_other_lengths(checkpoint, tmp_path, launch):
-    pairs = [{"question": "Where? " * (1 + 20 * (p == "Oslo")), "answer": p} for p in PLACES]
+def test_fine_tuning_in_two_processes_with_texts_of_other_lengths(tmp_path, launch):
+    pairs = [{"question": "Where? " * (1 + 40 * (p == "Oslo")), "answer": p} for p in PLACES]
     data = samples.write_lines(tmp_path / "pairs.jsonl", pairs)
     (config := tmp_path / "sft.toml").write_text('objective = "sft"')
-    changes = [f"model={checkpoint}", f"data.train={data}", f"data.held_out={data}", "steps=2"]
+    changes = ["model=toy", f"data.train={data}", f"data.held_out={data}", "steps=2"]
     changes += ["batch=5", "learn.adapter=1e-3", "adapter.top_layers=1", "adapter.rank=2"]
     command = ["train", str(config), *sets(*changes), "--out"]
     both = launch([*command, str(tmp_path / "two")], "mesh.model=2")
