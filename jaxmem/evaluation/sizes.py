@@ -120,8 +120,9 @@ def training_bytes(
 
     tokens = HEAD_TOKENS + reading.shape.context_budget + reading.memory_tokens
     layer = tokens * 4 * (6 * config.width + 4 * config.mlp_width / model)
-    kept = config.layers * (tokens * 4 * config.width if remat else layer)
-    # One replay's gradient, and in float32 its sum and the optimiser's step.
-    gradient = copy + masters * 2 * 4 * weights / (data * model)
-    replaying = gradient + replayed * (kept + 2 * layer + needs.episode)
+    kept = config.layers * (tokens * 4 * config.width / model if remat else layer)
+    # θ₀ is cut where Δ begins. Its gradient stands for the answers, for the steps so far, and for
+    # this step. In float32, there are that gradient's sum and the optimiser's step.
+    gradient = copy + masters * (3 * copy + 2 * 4 * weights / (data * model))
+    replaying = gradient + replayed * (kept + 3 * layer + needs.episode)
     return {"read": int(held + rollouts * playing), "update": int(held + replaying)}

@@ -1,7 +1,7 @@
 """Running tokens through the decoder under θ₀+Δ, with or without a KV cache."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -13,6 +13,8 @@ from jaxmem.models.attention import KV, Layout, rotary_frequencies
 from jaxmem.models.decoder import Decoder, Run
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
 from jaxmem.models.layers import Layer, LayerOutput, at_places
+from jaxmem.parallel.collectives import gather, own_part
+from jaxmem.parallel.mesh import MODEL
 from jaxmem.tokens import Tokens
 
 
@@ -114,7 +116,16 @@ def _call_layer(
     return layer(hidden, layout, own, shared, changes, places)
 
 
-_call_layer_again = jax.checkpoint(_call_layer)
+def _call_layer_again(layer: Layer, hidden: Array, *rest: Any) -> LayerOutput:
+    """The backward pass keeps only `hidden`, and on a mesh only this device's part of it."""
+    if not layer.projections["down"].splits_inputs or hidden.shape[-1] % jax.lax.axis_size(MODEL):
+        return jax.checkpoint(_call_layer)(layer, hidden, *rest)
+    return _call_layer_from_part(layer, own_part(hidden, -1), *rest)
+
+
+@jax.checkpoint
+def _call_layer_from_part(layer: Layer, part: Array, *rest: Any) -> LayerOutput:
+    return _call_layer(layer, gather(part, -1), *rest)
 
 
 def _scan_layers(

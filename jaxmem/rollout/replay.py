@@ -108,11 +108,16 @@ def _replay_action(
         scorers = [scorer(model, setting.fast_weights)]
         if reference is not None:
             scorers.append(scorer(reference, jax.lax.stop_gradient(setting.fast_weights)))
-        return map_batches(
-            lambda rows: [under(*rows) for under in scorers], action, chosen.any(1), setting.batch
-        )
 
-    each = run_if(chosen.any(), scores, action)
+        def of(rows: Action) -> list[Scores]:
+            return [under(*rows) for under in scorers]
+
+        if len(chosen) <= setting.batch:
+            return of(action)
+        return map_batches(of, action, chosen.any(1), setting.batch)
+
+    # What a `cond` keeps for the backward pass is copied out of it, with its slices of θ₀.
+    each = run_if(chosen.any(), jax.checkpoint(scores) if remat else scores, action)
     now, constant = each[0], jax.lax.stop_gradient(each[-1].log_probs)
     return Replayed(chosen, action.generation.log_probs, now.log_probs, constant, now.entropies)
 

@@ -1,6 +1,7 @@
 """On 8 devices, with another episode on each, all is as it is on one."""
 
 import re
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -72,6 +73,19 @@ def test_a_device_caches_its_own_heads(model):
     assert heads.shape == (4, model.config.kv_heads // 2)
 
 
+def test_a_device_keeps_its_own_part_of_each_layers_input():
+    model = jaxmem.load_model(REFERENCES / "qwen3", "float32", scan_layers=True)
+    layers, width, time = model.config.layers, model.config.width, 7
+
+    def kept(model, tokens):
+        _, backward = jax.vjp(lambda m: forward(m, tokens, {}, remat=True).hidden, model)
+        return [x for x in jax.tree.leaves(backward) if x.shape[:-1] == (layers, 1, time)]
+
+    tokens = jaxmem.Tokens.empty(4, 1, time)
+    [inputs] = jax.eval_shape(partial(over_mesh, kept, mesh_of(4, 2)), model, tokens)
+    assert inputs.shape[-1] == width // 2
+
+
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_the_gradients_of_biases_head_norms_and_an_adapter(family):
     model = jaxmem.load_model(REFERENCES / family, "float32", scan_layers=True)
@@ -79,13 +93,14 @@ def test_the_gradients_of_biases_head_norms_and_an_adapter(family):
     factors = adapter.init(model, KEY)
     delta = {site: x for site, x in random_delta(model, 0).items() if site.layer == 1}
 
-    def loss(arrays, start, ids, key):
+    def loss(remat, arrays, start, ids, key):
         merged = adapter.merged(arrays["model"], arrays["adapter"], start)
-        return {"loss": (jaxmem.logits(merged, ids, arrays["delta"]) ** 2).mean()}
+        hidden = forward(merged, jaxmem.Tokens(ids, ids >= 0), arrays["delta"], remat=remat).hidden
+        return {"loss": (merged.unembed(hidden) ** 2).mean()}
 
     def gradient(mesh):
         arrays = placed({"model": model, "adapter": factors, "delta": delta}, mesh, master=True)
-        run = jax.jit(partial(mean_gradient, loss, 1, mesh=mesh))
+        run = jax.jit(partial(mean_gradient, partial(loss, bool(mesh)), 1, mesh=mesh))
         return run(arrays, factors, deal(ids, 6, 1, mesh), KEY)
 
     assert_close(gradient(mesh_of(4, 2)), gradient(None))
@@ -140,7 +155,8 @@ def gradients(group, rollouts):
     def on(mesh, kernels):
         here = placed(params, mesh)
         arrays = placed({"model": params.model, "rule": params.rule}, mesh, master=True)
-        run = jax.jit(partial(mean_gradient, partial(measure, agent, GRPO), 1, mesh=mesh))
+        settings = replace(GRPO, remat=bool(mesh) and not kernels)
+        run = jax.jit(partial(mean_gradient, partial(measure, agent, settings), 1, mesh=mesh))
         with by(kernels):
             return run(arrays, Frozen(Base(here.model, None), here), deal(rows, 8, 1, mesh), KEY)
 
