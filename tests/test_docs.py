@@ -50,7 +50,8 @@ def test_links_lead_somewhere(page):
         headings = re.findall(
             r"^#+ (.*)", (page.parent / target).read_text("latin-1"), re.MULTILINE
         )
-        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
+        anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+        assert not anchor or anchor in anchors
 
 
 def documented_defaults(*pages):

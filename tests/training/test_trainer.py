@@ -98,7 +98,7 @@ def test_micro_batches_give_the_mean_gradient(micro_batch):
     key, xs = jax.random.key(0), jnp.array([1.0, 2, 3, 4])
     ys = np.array([jax.random.normal(jax.random.fold_in(key, n)) for n in range(4)])
     gradient, metrics = mean_gradient(
-        squared_error, micro_batch, {"w": 0.5}, None, deal(xs, 4), key
+        squared_error, micro_batch, {"w": jnp.float32(0.5)}, None, deal(xs, 4), key
     )
     assert_close(gradient["w"], (2 * (0.5 * xs - ys) * xs).mean())
     assert_close(metrics["loss"], ((0.5 * xs - ys) ** 2).mean())
