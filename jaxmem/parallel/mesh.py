@@ -72,6 +72,17 @@ def local(mesh: Mesh | None) -> Mesh | None:
     return mesh and mesh.local_mesh
 
 
+def compiler_options(mesh: Mesh | None) -> dict[str, str]:
+    """For a program with a backward pass.
+
+    XLA's CPU runtime may start a collective before an earlier loop has reached its own, so that two
+    devices wait in different ones. This schedule reuses buffers, which keeps such loops apart.
+    """
+    if mesh is None or mesh.devices.flat[0].platform != "cpu":
+        return {}
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
+
 def rows_of(mesh: Mesh | None) -> int:
     return mesh.shape[DATA] if mesh else 1
 

@@ -19,7 +19,7 @@ from jaxmem.errors import require
 from jaxmem.host.progress import Report
 from jaxmem.models.checkpoint import resolve_dtype
 from jaxmem.models.sharding import placed
-from jaxmem.parallel.mesh import local, off_the_mesh
+from jaxmem.parallel.mesh import compiler_options, local, off_the_mesh
 from jaxmem.parallel.processes import from_all
 from jaxmem.training.base import narrowed
 from jaxmem.training.checkpoints import Checkpoints
@@ -48,7 +48,7 @@ def update_step(config: Training, measure: Measure, mesh: Mesh | None) -> Any:
     """`update`, compiled. The new state takes the memory of the old."""
     fixed = measure, make_optimizer(config), config.micro_batch
     step = partial(update, *fixed, mesh=mesh, dtype=resolve_dtype(config.dtype))
-    return jax.jit(step, donate_argnums=0)
+    return jax.jit(step, donate_argnums=0, compiler_options=compiler_options(mesh))
 
 
 def optimise(run: Run, last: int, key: jax.Array, report: Report) -> tuple[Arrays, dict[str, Any]]:

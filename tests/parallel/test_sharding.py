@@ -17,7 +17,7 @@ from jaxmem.envs.stream import stream_segments
 from jaxmem.models.adapter import Adapter
 from jaxmem.models.forward import forward
 from jaxmem.models.sharding import over_mesh, placed
-from jaxmem.parallel.mesh import MeshSettings, make_mesh
+from jaxmem.parallel.mesh import MeshSettings, compiler_options, make_mesh
 from jaxmem.rollout.episode import rollout
 from jaxmem.rollout.params import prepare
 from jaxmem.sampling.sampler import Sampler
@@ -39,6 +39,11 @@ GRPO = Grpo(meta_gradient="exact", remat=False)
 
 def mesh_of(data, model):
     return make_mesh(MeshSettings(data, model))
+
+
+def gradient_on(mesh, loss):
+    run = partial(mean_gradient, loss, 1, mesh=mesh)
+    return jax.jit(run, compiler_options=compiler_options(mesh))
 
 
 @pytest.mark.parametrize(("family", "scan_layers"), [("qwen2", False), ("qwen3", True)])
@@ -100,7 +105,7 @@ def test_the_gradients_of_biases_head_norms_and_an_adapter(family):
 
     def gradient(mesh):
         arrays = placed({"model": model, "adapter": factors, "delta": delta}, mesh, master=True)
-        run = jax.jit(partial(mean_gradient, partial(loss, bool(mesh)), 1, mesh=mesh))
+        run = gradient_on(mesh, partial(loss, bool(mesh)))
         return run(arrays, factors, deal(ids, 6, 1, mesh), KEY)
 
     assert_close(gradient(mesh_of(4, 2)), gradient(None))
@@ -156,7 +161,7 @@ def gradients(group, rollouts):
         here = placed(params, mesh)
         arrays = placed({"model": params.model, "rule": params.rule}, mesh, master=True)
         settings = replace(GRPO, remat=bool(mesh) and not kernels)
-        run = jax.jit(partial(mean_gradient, partial(measure, agent, settings), 1, mesh=mesh))
+        run = gradient_on(mesh, partial(measure, agent, settings))
         with by(kernels):
             return run(arrays, Frozen(Base(here.model, None), here), deal(rows, 8, 1, mesh), KEY)
 
