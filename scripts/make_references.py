@@ -14,7 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.numpy import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {
@@ -37,11 +42,31 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 8192,
 }
 QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e6}
+HYBRID = {
+    "head_dim": 16,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 12,
+    "mlp_only_layers": [3],
+}
+VISION = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1, "patch_size": 2}
+VISION |= {"out_hidden_size": 32, "num_position_embeddings": 4}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "llama3": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE, "head_dim": 16},
     "qwen2": {"model_type": "qwen2", "rope_parameters": QWEN_ROPE, "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "rope_parameters": QWEN_ROPE, "head_dim": 16},
+    "qwen3_5": {"model_type": "qwen3_5_text", **HYBRID},
+    "qwen3_next": {"model_type": "qwen3_next", **HYBRID, **EXPERTS},
 }
 CHAT = [
     {"role": "user", "content": "Łucja paid €12.50 for 3 pears 🍐.\n\nWhat did she buy?"},
@@ -64,12 +89,17 @@ def record(model: Any, tokens: np.ndarray, columns: np.ndarray, path: Path) -> N
 
 def small_checkpoint(name: str, folder: Path) -> None:
     rng = np.random.default_rng(0)
-    config = AutoConfig.for_model(**SMALL, **FAMILIES[name])
-    model = AutoModelForCausalLM.from_config(config).eval()
+    config = AutoConfig.for_model(**SMALL | FAMILIES[name])
+    if name == "qwen3_5":  # as it is published, with a model for images beside the one for text
+        whole = AutoConfig.for_model(name, text_config=config.to_dict(), vision_config=VISION)
+        model = AutoModelForImageTextToText.from_config(whole).eval()
+    else:
+        model = AutoModelForCausalLM.from_config(config).eval()
     # The library starts biases at 0, norms at 1 and attention nearly flat, which would hide faults.
     for path, parameter in model.named_parameters():
         noise = torch.tensor(rng.normal(size=parameter.shape), dtype=torch.float32)
-        parameter.data = 0.25 * noise + ("norm" in path)
+        gain = "norm" in path and ("linear_attn" in path or "layer_types" not in FAMILIES[name])
+        parameter.data = 0.25 * noise + gain - 4 * ("A_log" in path)  # states that last
     model.save_pretrained(folder, max_shard_size="50KB" if name == "qwen3" else "1GB")
     tokens = rng.integers(config.vocab_size, size=12_288)
     record(model, tokens, np.arange(config.vocab_size), folder / "expected.safetensors")

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmem.models.fast_weights import LowRank, Site
-from jaxmem.models.layers import projection_shape
+from jaxmem.models.parts import projection_shape
 
 SITES = (Site(1, "v"), Site(1, "down"), Site(2, "gate"))
 

@@ -10,7 +10,7 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from jaxmem.data.bundled import calibration_pairs
-from jaxmem.models.config import decoder_config
+from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import Decoder
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

@@ -1,5 +1,6 @@
 """What an agent needs of the device's memory, from shapes alone, and batches that fit it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from jaxmem.models.attention import QUERY_BLOCK
 from jaxmem.models.config import DecoderConfig
-from jaxmem.models.layers import PROJECTIONS, projection_shape
+from jaxmem.models.parts import projection_shape, projections_of
 from jaxmem.rollout.agents import Agent
 
 HEAD_TOKENS = 768  # about the longest instructions and examples of a prompt
@@ -17,8 +18,15 @@ _USABLE = 0.85
 
 
 def layer_weights(config: DecoderConfig) -> int:
-    shapes = (projection_shape(config, name) for name in PROJECTIONS)
-    return config.layers * sum(inputs * outputs for inputs, outputs in shapes)
+    names = (name for layer in range(config.layers) for name in projections_of(config, layer))
+    total = sum(math.prod(projection_shape(config, name)) for name in names)
+    if net := config.delta_net:
+        sides = (net.channels(heads) + 2 * len(heads) * net.value_width for heads in net.key_heads)
+        total += config.width * sum(sides)
+    if experts := config.experts:
+        neurons = experts.count * experts.width + experts.shared_width
+        total += 3 * config.width * neurons * len(experts.layers)
+    return total
 
 
 def _weights(config: DecoderConfig) -> int:
@@ -27,9 +35,9 @@ def _weights(config: DecoderConfig) -> int:
 
 def _row_bytes(config: DecoderConfig, itemsize: int, shared: int, prompt: int, reply: int) -> int:
     """One sequence of a batch. Its cache is held twice while it grows, and scores in float32."""
-    cache = (
-        2 * 2 * config.layers * config.kv_heads * config.head_width * (prompt + reply) * itemsize
-    )
+    attending = sum(not config.key_heads(layer) for layer in range(config.layers))
+    cache = 2 * 2 * attending * config.kv_heads * config.head_width * (prompt + reply) * itemsize
+    cache += 2 * config.delta_net.state_bytes if config.delta_net else 0
     activations = prompt * (3 * config.mlp_width + 6 * config.width)
     scores = 2 * config.heads * min(prompt, QUERY_BLOCK) * (shared + prompt)
     return cache + 4 * (activations + scores + 4 * config.vocab_size)

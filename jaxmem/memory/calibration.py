@@ -17,7 +17,7 @@ from jaxmem.memory.rows import Batch, Lesson, pack_rows
 from jaxmem.memory.rule import memory_dtype
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
-from jaxmem.models.layers import projection_shape
+from jaxmem.models.parts import projection_shape
 from jaxmem.tokens import Tokens
 
 PROMPT_WEIGHT = 0.25  # so that the few keys that predict answers are about half of C

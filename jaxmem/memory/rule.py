@@ -14,6 +14,7 @@ from jaxmem.memory.rows import Lesson
 from jaxmem.memory.unrolling import EXACT, Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, Site
+from jaxmem.models.parts import require_site
 
 
 class MemoryState(NamedTuple):
@@ -85,6 +86,8 @@ def sites_of(model: Decoder, layers: Sequence[int], projections: Sequence[str]) 
     )
     sites = [Site(layer, projection) for layer in indices for projection in projections]
     require(bool(sites), f"A write rule needs a projection, and a layer of this model's {depth}.")
+    for site in sites:
+        require_site(model.config, site)
     return sites
 
 

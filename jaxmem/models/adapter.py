@@ -19,7 +19,7 @@ from jaxmem.errors import require, require_positive, unknown
 from jaxmem.models.attention import at_least_float32
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import LowRank
-from jaxmem.models.layers import PROJECTIONS, projection_shape
+from jaxmem.models.parts import PROJECTIONS, projection_shape, projections_of
 
 Factors = dict[str, LowRank]
 """For each projection, A and B with a leading axis of the adapted layers."""
@@ -78,6 +78,18 @@ class Adapter:
         require(self.top_layers <= layers, f"adapter.top_layers must be at most {layers}.")
         return -self.top_layers % layers
 
+    def _layers(self, model: Decoder, name: str) -> list[int]:
+        """Gated DeltaNet has no q, k, v or o, so there the MLP is adapted alone."""
+        config = model.config
+        layers = range(self.first_layer(model), config.layers)
+        for layer in layers if name in ("gate", "up", "down") else ():
+            require(
+                not config.has_experts(layer),
+                f"Layer {layer} has a mixture of experts in place of the projection {name}. "
+                'Set adapter.projections to some of ["q", "k", "v", "o"].',
+            )
+        return [layer for layer in layers if name in projections_of(config, layer)]
+
     def init(self, model: Decoder, key: Array) -> Factors:
         def of_layers(name: str, key: Array) -> LowRank:
             shape = projection_shape(model.config, name)
@@ -85,16 +97,20 @@ class Adapter:
                 self.rank <= min(shape),
                 f"adapter.rank must be at most {min(shape)}, the size of the projection {name}.",
             )
-            runs = [run.params.projections[name].matrix for run in model.runs]
-            weights = jnp.concatenate([w.reshape(-1, *shape) for w in runs])
-            weights = weights[self.first_layer(model) :]
+            every = [run.params.projections.get(name) for run in model.runs]
+            weights = jnp.concatenate(
+                [x.matrix.reshape(-1, *shape) for x in every if x is not None]
+            )
+            weights = weights[-len(self._layers(model, name)) :]
             keys = jax.random.split(key, len(weights))
             return jax.lax.map(
                 lambda x: self.factors(at_least_float32(x[0]), x[1]), (weights, keys)
             )
 
         keys = dict(zip(PROJECTIONS, jax.random.split(key, len(PROJECTIONS)), strict=True))
-        return {name: of_layers(name, keys[name]) for name in self.projections}
+        names = [name for name in self.projections if self._layers(model, name)]
+        require(bool(names), "The adapted layers are Gated DeltaNet, which has no q, k, v or o.")
+        return {name: of_layers(name, keys[name]) for name in names}
 
     def change(self, now: LowRank, start: LowRank) -> Matrix:
         """(α / r) (A B − A₀ B₀), in a form that subtracts no two large products."""
@@ -106,8 +122,9 @@ class Adapter:
         changes, first = {}, self.first_layer(model)
         model = model.cut_at(first)
         for run in (run for run in model.runs if run.layers.start >= first):
-            layers = slice(run.layers.start - first, run.layers.stop - first)
-            for name in now:
+            for name in (name for name in now if name in run.params.projections):
+                place = self._layers(model, name).index(run.layers.start)
+                layers = slice(place, place + len(run.layers))
                 linear = run.params.projections[name]
                 change = self.change(*map(linear.part_of, take((now[name], start[name]), layers)))
                 changes[id(linear.weight)] = change.mT if linear.by_output else change

@@ -24,8 +24,8 @@ class KV(NamedTuple):
 class Layout(NamedTuple):
     """Where the tokens of one pass sit, and what they may attend to. Every layer shares it."""
 
-    cos: Float[Array, "rows 1 time half_head"]
-    sin: Float[Array, "rows 1 time half_head"]
+    cos: Float[Array, "rows 1 time pairs"]
+    sin: Float[Array, "rows 1 time pairs"]
     start: Int[Array, ""] | int
     """The cache slot of the pass's first token."""
     mask: Bool[Array, "rows slots"]
@@ -38,9 +38,19 @@ def at_least_float32(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def positions_in(mask: Array, segments: Array | None) -> Int[Array, "rows slots"]:
+    """The number of real tokens before each one in its sequence, so padding may sit anywhere."""
+    before = mask.cumsum(1) - mask
+    if segments is None:
+        return before
+    opens = segments != jnp.roll(segments, 1, axis=1)
+    return before - jax.lax.cummax(before * opens, axis=1)
+
+
 def rotary_frequencies(config: DecoderConfig) -> np.ndarray:
-    """Radians per position, for each pair of a head's dimensions."""
-    exponents = np.arange(0, config.head_width, 2) / config.head_width
+    """Radians per position, for each pair of a head's dimensions that turns."""
+    turning = int(config.rotary_share * config.head_width)
+    exponents = np.arange(0, turning, 2) / turning
     frequencies = 1 / (config.rope_theta**exponents).astype(np.float32)
     if (scaling := config.rope_scaling) is None:
         return frequencies
@@ -52,9 +62,10 @@ def rotary_frequencies(config: DecoderConfig) -> np.ndarray:
 
 
 def rotate(x: Float[Array, "rows heads time head_width"], layout: Layout) -> Array:
-    first, second = jnp.split(x, 2, axis=-1)
+    half = layout.cos.shape[-1]
+    first, second, still = jnp.split(x, [half, 2 * half], axis=-1)
     turned = [first * layout.cos - second * layout.sin, second * layout.cos + first * layout.sin]
-    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+    return jnp.concatenate([*turned, still], axis=-1).astype(x.dtype)
 
 
 def attend(

@@ -15,10 +15,12 @@ from safetensors import SafetensorError, safe_open
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.host.files import read_json_object
 from jaxmem.host.hub import checkpoint_folder
-from jaxmem.models.config import DecoderConfig, decoder_config
+from jaxmem.models.config import DecoderConfig
+from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.layers import PROJECTIONS
+from jaxmem.models.parts import PROJECTIONS
 from jaxmem.models.sharding import placed, spec_for
+from jaxmem.models.stored import from_stored
 
 _DTYPES = ("float32", "bfloat16")
 _STORED_TYPES = ("F64", "F32", "F16", "BF16")
@@ -32,7 +34,7 @@ def load_model(
     mesh: Mesh | None = None,
     master: bool = False,
 ) -> Decoder:
-    """Loads a `llama`, `qwen2` or `qwen3` checkpoint from a folder or by its Hugging Face id.
+    """Loads a Llama or Qwen checkpoint from a folder or by its Hugging Face id.
 
     Args:
         dtype: float32 or bfloat16. The default is float32 on a CPU and bfloat16 elsewhere.
@@ -46,19 +48,23 @@ def load_model(
     on_cpu, dtype = jax.default_backend() == "cpu", resolve_dtype(dtype)
     config = load_config(model)  # first, so that a refusal costs no download
     folder = checkpoint_folder(model, weights=True)
-    unread = _tensor_files(folder)
+    # Qwen3.5 keeps its text model beside one for images, and both hybrids may add a draft model.
+    unread = {
+        name.replace("model.language_model.", "model."): (path, name)
+        for name, path in _tensor_files(folder).items()
+        if not (config.delta_net and name.startswith(("model.visual.", "mtp.")))
+    }
 
     def source(tensor: str, shape: tuple[int, ...]) -> Array:
         require(tensor in unread, f"The checkpoint in {folder} lacks the tensor {tensor}.")
-        read = partial(_read_tensor, unread.pop(tensor), tensor, shape)
+        read = partial(_read_tensor, *unread.pop(tensor), shape)
         if mesh is None:
             return jnp.asarray(read(())).astype(dtype)
         spec = spec_for(_logical_axes(tensor), config, mesh, master=master)
         return jax.make_array_from_callback(shape, NamedSharding(mesh, spec), read).astype(dtype)
 
-    decoder = Decoder(
-        config, source, scan_layers=not on_cpu if scan_layers is None else scan_layers
-    )
+    scan_layers = not on_cpu if scan_layers is None else scan_layers
+    decoder = Decoder(config, from_stored(config, source), scan_layers=scan_layers)
     # Some exporters also save the rotary table, or a copy of a tied head.
     for tensor in unread:
         require(
@@ -72,7 +78,7 @@ def _logical_axes(tensor: str) -> tuple[str | None, ...]:
     for path, inputs, outputs in PROJECTIONS.values():
         if f".{path}." in tensor:
             return (outputs,) if tensor.endswith(".bias") else (outputs, inputs)
-    return (None,) if tensor.endswith("norm.weight") else ("vocab", "embed")
+    return ("vocab", "embed") if tensor.endswith(("embed_tokens.weight", "lm_head.weight")) else ()
 
 
 def resolve_dtype(dtype: DTypeLike) -> jnp.dtype:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxmem.batching import take
-from jaxmem.errors import require
 from jaxmem.models.attention import at_least_float32
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.fast_weights import Site
-from jaxmem.models.layers import PROJECTIONS, Layer, RMSNorm, Source, weights_first
+from jaxmem.models.layers import Layer
+from jaxmem.models.parts import RMSNorm, Source, require_site, weights_first
 from jaxmem.parallel.collectives import add_up, fan_out, gather
 from jaxmem.parallel.mesh import MODEL
 
@@ -38,8 +38,8 @@ class Run(struct.PyTreeNode):
 class Decoder(nnx.Module):
     """θ₀, as a read-only pytree for plain `jax` transforms.
 
-    With `scan_layers` all layers form one run, which compiles in the time of one layer. Otherwise
-    each is its own run, which decodes faster on a CPU, where a scan copies each layer's weights.
+    With `scan_layers` consecutive layers of one shape form a run, which compiles in the time of
+    one. Otherwise each is its own run, which decodes faster on a CPU, where a scan copies weights.
     """
 
     def __init__(self, config: DecoderConfig, source: Source, *, scan_layers: bool) -> None:
@@ -52,14 +52,29 @@ class Decoder(nnx.Module):
                 arrays = [source(f"model.layers.{index}.{name}", shape) for index in layers]
                 return arrays[0] if len(layers) == 1 else jnp.stack(arrays)
 
-            return Run(Layer(config, stacked, by_output=not scan_layers), layers)
+            return Run(Layer(config, layers.start, stacked, by_output=not scan_layers), layers)
 
         self.config = config
         self.embedding = table("model.embed_tokens")
         self.head = None if config.tied_head else table("lm_head")
         self.norm = RMSNorm(config, source, "model.norm", config.width)
-        size = config.layers if scan_layers else 1
-        self.runs = nnx.data(tuple(run(range(i, i + size)) for i in range(0, config.layers, size)))
+
+        def shape_of(layer: int) -> object:
+            return (config.key_heads(layer), config.has_experts(layer)) if scan_layers else layer
+
+        alike = (list(layers) for _, layers in itertools.groupby(range(config.layers), shape_of))
+        self.runs = nnx.data(tuple(run(range(layers[0], layers[-1] + 1)) for layers in alike))
+
+    def tensors(self) -> Iterator[tuple[str, Array]]:
+        """Every parameter, with the name and shape that `source` was asked for."""
+        yield "model.embed_tokens.weight", self.embedding[...]
+        yield from self.norm.tensors()
+        if self.head is not None:
+            yield "lm_head.weight", self.head[...]
+        for run in self._cut(set(range(self.config.layers))):
+            yield from (
+                (f"model.layers.{run.layers.start}.{k}", x) for k, x in run.params.tensors()
+            )
 
     def embed(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
         """In at least float32, as all activations are: only a product's inputs are rounded."""
@@ -80,7 +95,7 @@ class Decoder(nnx.Module):
 
     def readout(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
         """The direction of the last residual stream that each token's logit measures."""
-        return self._look_up(self._head(), ids) * self.norm.scale[...]
+        return self._look_up(self._head(), ids) * self.norm.gain
 
     def _head(self) -> Float[Array, "vocab width"]:
         return (self.embedding if self.head is None else self.head)[...]
@@ -107,11 +122,7 @@ class Decoder(nnx.Module):
         """The runs, cut so that each layer with fast weights is a run of its own."""
         cuts = set()
         for site in sites:
-            require(
-                site.layer in range(self.config.layers) and site.projection in PROJECTIONS,
-                f"{site} is not in a model with layers 0 to {self.config.layers - 1} "
-                f"and the projections {', '.join(PROJECTIONS)}.",
-            )
+            require_site(self.config, site)
             cuts |= {site.layer, site.layer + 1}
         return self._cut(cuts)
 
@@ -136,8 +147,13 @@ def random_model(
 
     def source(name: str, shape: tuple[int, ...]) -> Array:
         if name.endswith("norm.weight"):
-            return jnp.ones(shape, dtype)
-        noise = jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), shape)
-        return (noise * shape[-1] ** -0.5).astype(dtype)
+            return jnp.full(shape, not config.centred_norms or "linear_attn" in name, dtype)
+        own = jax.random.fold_in(key, zlib.crc32(name.encode()))
+        # As in Mamba 2, so that a head starts by remembering from one token to a thousand.
+        if name.endswith("A_log"):
+            return jnp.log(jax.random.uniform(own, shape, minval=1, maxval=16)).astype(dtype)
+        if name.endswith("dt_bias"):
+            return jax.random.uniform(own, shape, minval=-6.9, maxval=-2.3).astype(dtype)
+        return (jax.random.normal(own, shape) * shape[-1] ** -0.5).astype(dtype)
 
     return Decoder(config, source, scan_layers=scan_layers)

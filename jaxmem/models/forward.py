@@ -1,4 +1,4 @@
-"""Running tokens through the decoder under θ₀+Δ, with or without a KV cache."""
+"""Running tokens through the decoder under θ₀+Δ, with or without a cache."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmem.models.attention import KV, Layout, rotary_frequencies
+from jaxmem.models.attention import KV, Layout, positions_in, rotary_frequencies
 from jaxmem.models.decoder import Decoder, Run
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
-from jaxmem.models.layers import Layer, LayerOutput, at_places
+from jaxmem.models.layers import Layer, LayerCache, LayerOutput, at_places
 from jaxmem.parallel.collectives import gather, own_part
 from jaxmem.parallel.mesh import MODEL
 from jaxmem.tokens import Tokens
 
 
 class Cache(NamedTuple):
-    """Keys and values for each run of layers. It is valid only under the Δ that made it."""
+    """What each run of layers keeps of the tokens. It is valid only under the Δ that made it."""
 
-    runs: tuple[KV, ...]
+    runs: tuple[LayerCache, ...]
     mask: Bool[Array, "rows slots"]
 
     def grow(self, slots: int) -> "Cache":
@@ -30,7 +30,8 @@ class Cache(NamedTuple):
         def pad(x: Array) -> Array:
             return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, slots), (0, 0)])
 
-        return Cache(jax.tree.map(pad, self.runs), jnp.pad(self.mask, [(0, 0), (0, slots)]))
+        runs = tuple(KV(*map(pad, run)) if isinstance(run, KV) else run for run in self.runs)
+        return Cache(runs, jnp.pad(self.mask, [(0, 0), (0, slots)]))
 
 
 class Pass(NamedTuple):
@@ -68,7 +69,7 @@ def run_layers(
     time = mask.shape[1]
     if cache is not None:
         mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, start, 1)
-    positions = jax.lax.dynamic_slice_in_dim(_positions(mask, segments), start, time, 1)
+    positions = jax.lax.dynamic_slice_in_dim(positions_in(mask, segments), start, time, 1)
     if prefix is not None:
         positions += prefix.mask.sum()
     angles = positions[:, None, :, None].astype(jnp.float32) * rotary_frequencies(model.config)
@@ -85,22 +86,13 @@ def run_layers(
         if len(run.layers) == 1:
             layer = run.layers.start
             changes = {s.projection: c for s, c in fast_weights.items() if s.layer == layer}
-            hidden, kv, inputs = call(run.params, hidden, layout, own, shared, changes, wanted)
+            hidden, kept, inputs = call(run.params, hidden, layout, own, shared, changes, wanted)
             keys |= {Site(layer, name): at_places(x, after) for name, x in inputs.items()}
         else:
-            hidden, kv = _scan_layers(call, run.params, hidden, layout, own, shared)
+            hidden, kept = _scan_layers(call, run.params, hidden, layout, own, shared)
             hidden = at_places(hidden, wanted)
-        caches.append(kv)
+        caches.append(kept)
     return Pass(hidden if runs else at_places(hidden, places), Cache(tuple(caches), mask), keys)
-
-
-def _positions(mask: Array, segments: Array | None) -> Int[Array, "rows slots"]:
-    """The number of real tokens before each one in its sequence, so padding may sit anywhere."""
-    before = mask.cumsum(1) - mask
-    if segments is None:
-        return before
-    opens = segments != jnp.roll(segments, 1, axis=1)
-    return before - jax.lax.cummax(before * opens, axis=1)
 
 
 @jax.jit  # so that layers of one shape are traced once, however many there are
@@ -108,8 +100,8 @@ def _call_layer(
     layer: Layer,
     hidden: Array,
     layout: Layout,
-    own: KV | None,
-    shared: KV | None,
+    own: LayerCache | None,
+    shared: LayerCache | None,
     changes: dict[str, LowRank],
     places: Array | None = None,
 ) -> LayerOutput:
@@ -118,7 +110,8 @@ def _call_layer(
 
 def _call_layer_again(layer: Layer, hidden: Array, *rest: Any) -> LayerOutput:
     """The backward pass keeps only `hidden`, and on a mesh only this device's part of it."""
-    if not layer.projections["down"].splits_inputs or hidden.shape[-1] % jax.lax.axis_size(MODEL):
+    split = "down" in layer.projections and layer.projections["down"].splits_inputs
+    if not split or hidden.shape[-1] % jax.lax.axis_size(MODEL):
         return jax.checkpoint(_call_layer)(layer, hidden, *rest)
     return _call_layer_from_part(layer, own_part(hidden, -1), *rest)
 
@@ -133,13 +126,15 @@ def _scan_layers(
     layers: Layer,
     hidden: Array,
     layout: Layout,
-    own: KV | None,
-    shared: KV | None,
-) -> tuple[Array, KV]:
-    def step(hidden: Array, inputs: tuple[Layer, KV | None, KV | None]) -> tuple[Array, KV]:
+    own: LayerCache | None,
+    shared: LayerCache | None,
+) -> tuple[Array, LayerCache]:
+    def step(
+        hidden: Array, inputs: tuple[Layer, LayerCache | None, LayerCache | None]
+    ) -> tuple[Array, LayerCache]:
         layer, own, shared = inputs
         output = call(layer, hidden, layout, own, shared, {})
-        return output.hidden, output.kv
+        return output.hidden, output.cache
 
     return jax.lax.scan(step, hidden, (layers, own, shared))
 

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from jaxmem.host.files import write_bytes, write_text
 from jaxmem.models.fast_weights import FastWeights
-from jaxmem.models.layers import PROJECTIONS
+from jaxmem.models.parts import PROJECTIONS
 
 
 def write_adapter(delta: FastWeights, folder: Path, model: str, revision: str | None) -> int:

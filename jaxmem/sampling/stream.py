@@ -15,6 +15,7 @@ from jaxmem.models.attention import KV
 from jaxmem.models.decoder import Decoder, Run
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.forward import Cache, forward
+from jaxmem.models.layers import LayerCache
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.tokens import Tokens
 
@@ -22,12 +23,14 @@ _CHUNK = 64
 
 
 def _empty_cache(model: Decoder, delta: FastWeights, users: int, rows: int, slots: int) -> Cache:
-    def zeros(run: Run) -> Array:
-        layers = (len(run.layers),) * (len(run.layers) > 1)
-        shape = (users, *layers, rows, model.config.kv_heads, slots, model.config.head_width)
-        return jnp.zeros(shape, model.embedding[...].dtype)
+    def empty(run: Run) -> LayerCache:
+        leading = (users, *(len(run.layers),) * (len(run.layers) > 1), rows)
+        if run.params.delta_net is not None:
+            return run.params.delta_net.empty(*leading)
+        shape = (*leading, model.config.kv_heads, slots, model.config.head_width)
+        return KV(*(jnp.zeros(shape, model.embedding[...].dtype) for _ in KV._fields))
 
-    runs = tuple(KV(zeros(run), zeros(run)) for run in model.runs_for(delta))
+    runs = tuple(map(empty, model.runs_for(delta)))
     return Cache(runs, jnp.zeros((users, rows, slots), bool))
 
 

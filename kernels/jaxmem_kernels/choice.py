@@ -32,8 +32,16 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, operation: str, tokens: int, a: Any, b: Any, largest: Any) -> "Problem":
-        phase = "decode" if tokens <= _DECODE_TOKENS else "prefill"
-        return cls(operation, phase, a.shape[-2], b.shape[-1], b.shape[-2], str(largest.dtype))
+        sizes = a.shape[-2], b.shape[-1], b.shape[-2]
+        return cls(operation, _phase(tokens), *sizes, str(largest.dtype))
+
+    @classmethod
+    def of_delta_rule(cls, tokens: int, key_width: int, value_width: int) -> "Problem":
+        return cls("delta", _phase(tokens), key_width, value_width, 1, "float32")
+
+
+def _phase(tokens: int) -> str:
+    return "decode" if tokens <= _DECODE_TOKENS else "prefill"
 
 
 def using(implementation: Implementation) -> AbstractContextManager[Any]:

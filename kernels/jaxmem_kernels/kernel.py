@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from jaxmem_kernels.delta.reference import Steps
+
 
 class Members(NamedTuple):
     """Short episodes run as one group, so that they read W once between them.
@@ -27,7 +29,7 @@ class Members(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A hashable value. Both results are float32."""
+    """A hashable value. All results are float32."""
 
     def project(
         self, x: jax.Array, w: jax.Array | None, a: jax.Array, b: jax.Array, members: Members | None
@@ -36,6 +38,11 @@ class Kernels(Protocol):
 
     def accumulate(self, b: jax.Array, x: jax.Array, a: jax.Array, g: jax.Array) -> jax.Array:
         """B + (x·A)ᵀ·g"""
+
+    def delta_rule(
+        self, steps: Steps, state: jax.Array, erase: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """The outputs and the last state. Its groups are heads, and none is shared."""
 
 
 def padded(x: jax.Array, rows: int, columns: int) -> jax.Array:

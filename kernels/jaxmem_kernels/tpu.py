@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxmem_kernels.delta.reference import Steps
+from jaxmem_kernels.delta.tpu import delta_rule
 from jaxmem_kernels.kernel import Members, groups_of, padded
 
 _LANES, _SUBLANES = 128, 16  # a register's shape, for bfloat16
@@ -210,3 +212,8 @@ class Tpu:
             name="low_rank_update",
         )(b, x, a, g)
         return total[:, :rank, :outputs]
+
+    def delta_rule(
+        self, steps: Steps, state: jax.Array, erase: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        return delta_rule(steps, state, erase, self.interpret)

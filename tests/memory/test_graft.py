@@ -14,7 +14,7 @@ from jaxmem.memory.calibration import first_lines
 from jaxmem.memory.graft import Graft, Store, admit
 from jaxmem.memory.last_mlp import last_mlp, survey
 from jaxmem.memory.rule import write
-from jaxmem.models.config import decoder_config
+from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import random_model
 from jaxmem.models.forward import forward
 from tests import tiny

@@ -13,7 +13,7 @@ from jaxmem.data.recall import Recall, recall_episode
 from jaxmem.memory.calibration import calibrate, scatter, whitening
 from jaxmem.memory.ridge import Ridge, RidgeParams
 from jaxmem.memory.rule import write
-from jaxmem.models.config import decoder_config
+from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import random_model
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.forward import forward

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxmem
-from jaxmem.models.config import decoder_config
+from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import random_model
 from jaxmem.models.forward import forward
 from jaxmem.tokens import Tokens
@@ -19,7 +19,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 REFERENCES = ROOT / "tests/references"
-FAMILIES = ["llama", "llama3", "qwen2", "qwen3"]
+FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_5", "qwen3_next"]
 
 
 def gap_to_transformers(model, folder, length=None):

@@ -10,7 +10,7 @@ from jaxmem.models.toy import write_toy_checkpoint
 from tests.helpers import assert_close
 
 REFERENCES = Path(__file__).parents[1] / "references"
-FAMILIES = ["llama", "llama3", "qwen2", "qwen3"]
+FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_5", "qwen3_next"]
 
 
 def changed_and_exported(base, folder, scan_layers=True):

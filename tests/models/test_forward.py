@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import jaxmem
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.forward import forward, run_layers
-from jaxmem.models.layers import PROJECTIONS
+from jaxmem.models.parts import PROJECTIONS
 from jaxmem.sampling.decode import prefill
 from jaxmem.tokens import Tokens
 from tests.helpers import assert_close, dense, random_delta

@@ -12,7 +12,7 @@ from jaxmem.cli.main import main
 from jaxmem.data.episodes import Question
 from jaxmem.envs.stream import stream_segments
 from jaxmem.evaluation.benchmarks import find_benchmark
-from jaxmem.models.config import decoder_config
+from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import random_model
 from jaxmem.rollout.episode import rollout
 from jaxmem.rollout.params import prepare

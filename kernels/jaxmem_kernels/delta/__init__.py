@@ -1,0 +1,1 @@
+"""The gated delta rule, which is the recurrence of a linear-attention head."""

@@ -1,0 +1,133 @@
+"""The gated delta rule for any number of heads, and the states that it passes through."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmem_kernels.choice import Implementation, Problem, chosen, kernels_for
+from jaxmem_kernels.delta.chunked import chunked
+from jaxmem_kernels.delta.reference import Steps, recurrence
+from jaxmem_kernels.kernel import Kernels
+
+_FORGETS_ALL = -1e4  # stands for −∞, which a mask's zero would turn into NaN
+
+
+def gated_delta_rule(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    log_decays: jax.Array | None = None,
+    strengths: jax.Array | None = None,
+    state: jax.Array | None = None,
+    *,
+    erase: bool = True,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """S ← α (I − β k kᵀ) S + β k vᵀ at each token, and o = Sᵀ q. Gives every o, and the last S.
+
+    Both are in at least float32. A token with α = 1 and β = 0 leaves S as it was.
+
+    Args:
+        queries: [..., time, key width]. Neither they nor the keys are scaled here.
+        keys: the same shape. Erasing is stable for keys of length 1 or less.
+        values: [..., time, value width].
+        log_decays: log α ≤ 0, [..., time]. None is the ungated rule, and −∞ clears the state.
+        strengths: β, [..., time]. None is 1.
+        state: S at the start, [..., key width, value width]. None is 0.
+        erase: False leaves out −β k kᵀ, which gives additive linear attention.
+    """
+    *heads, time, _ = _check(queries, keys, values, log_decays, strengths, state)
+    given = [x for x in (queries, keys, values, log_decays, strengths, state) if x is not None]
+    dtype, sides = jnp.result_type(*given, jnp.float32), (keys.shape[-1], values.shape[-1])
+    state = jnp.zeros((*heads, *sides), dtype) if state is None else jnp.asarray(state, dtype)
+    if not (values.size and state.size):
+        return jnp.zeros(values.shape, dtype), state
+
+    def by_head(x: jax.Array) -> jax.Array:
+        return jnp.asarray(x, dtype).reshape(math.prod(heads), time, -1)
+
+    ones = jnp.ones((*heads, time), dtype)
+    log_decays = 0 * ones if log_decays is None else jnp.maximum(log_decays, _FORGETS_ALL)
+    strengths = ones if strengths is None else strengths
+    steps = Steps(*map(by_head, (queries, keys, values, log_decays, strengths)))
+    kernels = kernels_for(chosen(Problem.of_delta_rule(time, *sides), implementation))
+    if kernels is not None and dtype != jnp.float32:
+        raise ValueError(f"The kernels take float32 or bfloat16, not {dtype}.")
+    run: Any = recurrence if time == 1 else partial(_by_kernel, kernels) if kernels else chunked
+    outputs, last = run(steps, state.reshape(-1, *sides), erase)
+    return outputs.reshape(values.shape), last.reshape(state.shape)
+
+
+def delta_states(
+    keys: jax.Array,
+    values: jax.Array,
+    log_decays: jax.Array | None = None,
+    strengths: jax.Array | None = None,
+    state: jax.Array | None = None,
+    *,
+    times: Sequence[int],
+    erase: bool = True,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """S after each number of tokens in `times`, [times, ..., key width, value width].
+
+    No other state is kept. The arguments are those of `gated_delta_rule`.
+    """
+    time, edges = _check(keys, keys, values, log_decays, strengths, state)[-2], [0, *times]
+    if len(edges) < 2 or edges != sorted(edges) or edges[-1] > time:
+        raise ValueError(f"times must be in order, and from 0 to {time}, not {edges[1:]}.")
+    rule, states = partial(gated_delta_rule, erase=erase, implementation=implementation), []
+    for start, stop in itertools.pairwise(edges):
+        cut = partial(jax.lax.slice_in_dim, start_index=start, limit_index=stop, axis=keys.ndim - 2)
+        _, state = rule(*jax.tree.map(cut, (keys, keys, values, log_decays, strengths)), state)
+        states.append(state)
+    return jnp.stack(states)
+
+
+def _check(queries: Any, keys: Any, values: Any, *optional: Any) -> tuple[int, ...]:
+    if keys.ndim < 2 or values.ndim < 2:
+        raise ValueError(f"Keys {keys.shape} and values {values.shape} must be [..., time, width].")
+    tokens, width = keys.shape[:-1], values.shape[-1]
+    expected = {"queries": keys.shape, "values": (*tokens, width)}
+    expected |= {"log_decays": tokens, "strengths": tokens}
+    expected |= {"state": (*tokens[:-1], keys.shape[-1], width)}
+    for (name, shape), x in zip(expected.items(), (queries, values, *optional), strict=True):
+        if x is not None and jnp.shape(x) != shape:
+            raise ValueError(f"With keys {keys.shape}, {name} must be {shape}, not {jnp.shape(x)}.")
+    return keys.shape
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 3))
+def _by_kernel(
+    kernels: Kernels, steps: Steps, state: jax.Array, erase: bool
+) -> tuple[jax.Array, jax.Array]:
+    @jax.custom_batching.custom_vmap
+    def call(steps: Steps, state: jax.Array) -> Any:
+        return kernels.delta_rule(steps, state, erase)
+
+    @call.def_vmap
+    def _as_more_heads(size: int, batched: list[Any], *operands: Any) -> Any:
+        def merged(x: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(x, (size, *x.shape[-3:])).reshape(-1, *x.shape[-2:])
+
+        results = call(*jax.tree.map(merged, operands))
+        return tuple(x.reshape(size, -1, *x.shape[1:]) for x in results), (True, True)
+
+    return call(steps, state)
+
+
+def _forward(kernels: Kernels, steps: Steps, state: jax.Array, erase: bool) -> Any:
+    return _by_kernel(kernels, steps, state, erase), (steps, state)
+
+
+def _backward(kernels: Kernels, erase: bool, inputs: Any, cotangents: Any) -> Any:
+    """In XLA, which has gradients of every order."""
+    return jax.vjp(partial(chunked, erase=erase), *inputs)[1](cotangents)
+
+
+_by_kernel.defvjp(_forward, _backward)
