@@ -35,6 +35,7 @@ gpu-check:  ## The GPU kernels' tests, the benchmarks and the PEFT baseline
 	assert "gpu:128" in candidates(), "The kernels need a Hopper GPU and jax 0.11.2 or later."'
 	$(PYTHON) -m pytest -q -n 8 tests/kernels -m 'not libtpu' -k 'not tpu and not lower'
 	$(PYTHON) -m jaxmem bench kernels --shape qwen3-4b --tune --plot runs/roofline-kernels.png
+	$(PYTHON) -m jaxmem bench delta --tune --plot runs/roofline-delta.png
 	$(PYTHON) -m experiments.peft_baseline --model smollm2-135m --repeats 3
 
 # Without these settings, libtpu looks for a cloud's metadata server.

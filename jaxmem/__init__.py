@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from jaxmem.models.checkpoint import load_model as load_model
     from jaxmem.models.forward import logits as logits
     from jaxmem.personal.memory import Memory as Memory
+    from jaxmem.probes.probe import Probing as Probing
+    from jaxmem.probes.probe import probe as probe
+    from jaxmem.probes.prune import Pruning as Pruning
+    from jaxmem.probes.prune import prune as prune
     from jaxmem.rollout.agents import Settings as Settings
     from jaxmem.rollout.agents import make_agent as make_agent
     from jaxmem.rollout.text_io import TextAgent as TextAgent
@@ -43,6 +47,8 @@ _HOMES = {
     "Episode": "data.episodes",
     "InputError": "errors",
     "Memory": "personal.memory",
+    "Probing": "probes.probe",
+    "Pruning": "probes.prune",
     "Question": "data.episodes",
     "Settings": "rollout.agents",
     "Task": "data.episodes",
@@ -61,6 +67,8 @@ _HOMES = {
     "make_agent": "rollout.agents",
     "override": "settings",
     "plan": "hardware.plan",
+    "probe": "probes.probe",
+    "prune": "probes.prune",
     "quiz": "memory.chain",
     "read_experiment": "evaluation.experiment",
     "read_file": "data.user_files",

@@ -55,6 +55,12 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """A checkpoint with Gated DeltaNet layers."""
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("hybrid"), tiny.HYBRID)
+
+
+@pytest.fixture(scope="session")
 def model(checkpoint):
     return jaxmem.load_model(checkpoint, "float32", scan_layers=True)
 

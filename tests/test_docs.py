@@ -24,8 +24,11 @@ def examples(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
-def test_the_examples_run(page, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: checkpoint)
+def test_the_examples_run(page, checkpoint, hybrid, tmp_path, monkeypatch):
+    def download(name, **_):
+        return hybrid if "Qwen3.5" in name else checkpoint
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.chdir(tmp_path)
     tiny.write_locomo(tmp_path / "locomo10.json", ["conv-26", "conv-30"])
     names = {}
@@ -69,6 +72,11 @@ def test_the_manual_gives_the_defaults_that_a_stored_memory_changes():
     assert documented_defaults("memory.md") == {
         key: value for key, value in defaults(MemorySettings()).items() if usual.get(key) != value
     }
+
+
+def test_the_manual_gives_the_defaults_of_probing_and_pruning():
+    assert documented_defaults("probes.md") == defaults(jaxmem.Probing())
+    assert documented_defaults("pruning.md") == defaults(jaxmem.Pruning())
 
 
 def test_the_manual_gives_every_default():

@@ -28,6 +28,16 @@ CONFIG = {
     "num_key_value_heads": 2,
     "eos_token_id": 0,
 }
+HYBRID = CONFIG | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 8,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
 QWEN3_4B = {
     "model_type": "qwen3",
     "vocab_size": 151_936,
@@ -77,7 +87,7 @@ MEMORY_SETTINGS = [
 ]
 
 
-def write_checkpoint(folder: Path) -> Path:
+def write_checkpoint(folder: Path, config=CONFIG) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     texts = [f"{q} {a}" for q, a in calibration_pairs()]
@@ -88,17 +98,19 @@ def write_checkpoint(folder: Path) -> Path:
     tokenizer.save(str(folder / "tokenizer.json"))
     chat = {"chat_template": CHAT_TEMPLATE, "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(chat))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
 
     rng, tensors = np.random.default_rng(0), {}
 
     def source(name, shape):
         scale = 0.5 if name.startswith(("lm_head", "model.embed")) else shape[-1] ** -0.5
         values = np.ones(shape) if "norm" in name else rng.normal(0, scale, shape)
+        if name.endswith("A_log"):  # from heads that remember for long to heads that do not
+            values = rng.permutation(np.linspace(-4, 2, *shape))
         tensors[name] = values.astype(np.float32)
         return tensors[name]
 
-    Decoder(decoder_config(CONFIG), source, scan_layers=False)
+    Decoder(decoder_config(config), source, scan_layers=False)
     save_file(tensors, folder / "model.safetensors")
     return folder
 

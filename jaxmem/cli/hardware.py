@@ -11,7 +11,7 @@ from jaxmem.cli.options import Assignments
 
 
 def bench(
-    suite: Literal["all", "kernels", "write", "decode", "rollout"] = "all",
+    suite: Literal["all", "kernels", "delta", "write", "decode", "rollout"] = "all",
     /,
     shape: str = "smollm2-135m",
     implementation: str = "auto",

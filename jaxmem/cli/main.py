@@ -9,7 +9,7 @@ from typing import Annotated
 
 import tyro
 
-from jaxmem.cli import evaluation, hardware, personal
+from jaxmem.cli import evaluation, hardware, personal, probes
 from jaxmem.cli.options import Assignments
 from jaxmem.errors import InputError
 from jaxmem.host.hub import DEFAULT_MODEL
@@ -87,6 +87,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "score": evaluation.score,
                 "compare": evaluation.compare,
                 "train": train,
+                "probe": probes.probe,
+                "prune": probes.prune,
                 "bench": hardware.bench,
                 "plan": hardware.plan,
             },

@@ -14,6 +14,7 @@ from jaxmem.host.files import read_text
 from jaxmem.host.records import json_values
 
 LARGEST_MEGABYTES = 50
+DOCUMENT_SUFFIXES = (".txt", ".md", ".markdown")
 
 
 def _document(path: Path, text: str) -> Iterator[UserRecord]:
@@ -38,7 +39,7 @@ def _json(path: Path, text: str) -> Iterator[UserRecord]:
 
 
 _READERS = {
-    **dict.fromkeys((".txt", ".md", ".markdown"), _document),
+    **dict.fromkeys(DOCUMENT_SUFFIXES, _document),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json),
     **dict.fromkeys((".csv", ".tsv"), table_pairs),
 }

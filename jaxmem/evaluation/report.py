@@ -1,11 +1,8 @@
 """A run as one self-contained page."""
 
-import base64
-import io
-from importlib.resources import files
 from typing import Any
 
-import jinja2
+from jaxmem.host.pages import as_image, render_page
 
 METRIC_NAMES = {"f1": "F1", "judged": "Judged right"}
 
@@ -37,8 +34,7 @@ def _plot(agents: dict[str, Any], metric: str) -> str:
     for axes, title in zip(figure.axes, titles, strict=True):
         axes.set(xlabel=title, xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+    return as_image(figure)
 
 
 def render_report(results: dict[str, Any], predictions: list[dict[str, Any]]) -> str:
@@ -46,17 +42,10 @@ def render_report(results: dict[str, Any], predictions: list[dict[str, Any]]) ->
     for row in predictions:
         questions.setdefault(row["id"], []).append(row)
 
-    def number(value: Any, digits: int = 1, sign: str = "") -> str:
-        return f"{value:{sign},.{digits}f}" if isinstance(value, int | float) else "–"
-
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["number"] = number
-    page = environment.from_string(
-        files("jaxmem.evaluation").joinpath("report.html").read_text("utf-8")
-    )
     metric = main_metric(results)
     plot = _plot(results["agents"], metric)
-    return page.render(
+    return render_page(
+        "jaxmem.evaluation",
         run=results,
         metric=metric,
         title=METRIC_NAMES[metric],

@@ -13,6 +13,7 @@ import jax
 from jaxmem.errors import require, unknown
 from jaxmem.hardware import model_cases
 from jaxmem.hardware.ceilings import Ceilings, measure_ceilings, plot_roofline
+from jaxmem.hardware.delta_cases import delta_cases
 from jaxmem.hardware.kernel_cases import kernel_cases
 from jaxmem.hardware.shapes import named_shape
 from jaxmem.hardware.timing import measure
@@ -31,7 +32,7 @@ _OF_MODELS = {
     "decode": model_cases.decode_cases,
     "rollout": model_cases.rollout_cases,
 }
-_SUITES = ("all", "kernels", *_OF_MODELS)
+_SUITES = ("all", "kernels", "delta", *_OF_MODELS)
 _PICTURES = (".png", ".svg", ".pdf")
 _MARGIN = 0.97  # a kernel has to beat XLA by more than a timing's noise
 Row = dict[str, Any]
@@ -49,11 +50,11 @@ def bench(
     seed: int = 0,
     report: Report = silent,
 ) -> list[Row]:
-    """Times `kernels`, `write`, `decode`, `rollout` or `all`, and gives a row for each case.
+    """Times `kernels`, `delta`, `write`, `decode`, `rollout` or `all`, and gives a row for each case.
 
     Args:
-        implementation: of the low-rank operations in a model. `kernels` times all that can run.
-        tune: remember the fastest for each of `kernels`' cases, which `auto` then uses.
+        implementation: of the kernels in a model. The first two suites time all.
+        tune: remember the fastest for each case of `kernels` and `delta`, which `auto` then uses.
         plot: a `.png`, `.svg` or `.pdf` file for the roofline.
     """
     if suite not in _SUITES:
@@ -61,7 +62,7 @@ def bench(
     if implementation not in (runnable := ["auto", *candidates()]):
         raise unknown("implementation for this device", implementation, runnable)
     require(repeats > 0, "repeats must be 1 or more.")
-    require(not tune or suite in ("all", "kernels"), "Only the suite `kernels` can tune.")
+    require(not (tune and suite in _OF_MODELS), "Only the suites `kernels` and `delta` can tune.")
     if plot is not None:
         require(Path(plot).suffix in _PICTURES, f"{plot} must end in {' or '.join(_PICTURES)}.")
         write_bytes(trial := Path(plot).with_suffix(".trial"), b"")  # now, and not after the work
@@ -77,7 +78,9 @@ def bench(
     rows: list[Row] = []
     if suite in ("all", "kernels"):
         rows += _kernel_rows(config, settings, key, repeats, tune, report)
-    if suite != "kernels":
+    if suite in ("all", "delta"):
+        rows += _delta_rows(shape, seed, repeats, tune, report)
+    if suite in ("all", *_OF_MODELS):
         report("making the model", 0, 1)
         model = random_model(config, key, dtype, scan_layers=jax.default_backend() != "cpu")
         with tempfile.TemporaryDirectory() as folder:
@@ -110,6 +113,17 @@ def _kernel_rows(
         yield from measured[problem]
     if tune:
         remember({problem: fastest(_with_gradient(problem, measured)) for problem in measured})
+
+
+def _delta_rows(shape: str, seed: int, repeats: int, tune: bool, report: Report) -> list[Row]:
+    """The named shapes have no such heads, so all but the tiny one get Qwen3-Next's."""
+    problem, chunked, naive = delta_cases(*((2, 16) if shape == "tiny" else (32, 128)), seed)
+    report(chunked.name, 0, 1)
+    rows = [measure(chunked, name, repeats) for name in candidates()]
+    if tune:
+        remember({problem: fastest(rows)})
+    report(naive.name, 0, 1)
+    return [*rows, measure(naive, "xla", repeats)]
 
 
 def _with_gradient(problem: Problem, measured: dict[Problem, list[Row]]) -> list[Row]:

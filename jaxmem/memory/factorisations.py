@@ -52,3 +52,9 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Root, 
 def eigenvectors(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Of a symmetric matrix, as columns, the largest eigenvalue's first. They carry no gradient."""
     return _in_turn(lambda x: jnp.linalg.eigh(x)[1], jax.lax.stop_gradient(matrix))[:, ::-1]
+
+
+def singular_values(matrices: Float[Array, "*batch m n"]) -> Float[Array, "*batch values"]:
+    """Largest first. Not from a Gram matrix, whose float32 cannot resolve 1e-4 of the largest."""
+    one = partial(_in_turn, partial(jnp.linalg.svd, compute_uv=False))
+    return jnp.vectorize(one, signature="(m,n)->(k)")(matrices)

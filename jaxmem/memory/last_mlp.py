@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmem.memory.calibration import probes
 from jaxmem.memory.objective import run_prefix, run_tail, run_trunk, split_model
 from jaxmem.memory.rows import Batch
+from jaxmem.memory.rule import sites_of
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Site
 from jaxmem.tokens import Tokens
@@ -21,7 +22,7 @@ class Mlp(NamedTuple):
 
 
 def last_mlp(model: Decoder) -> Mlp:
-    return Mlp(*(Site(model.config.layers - 1, name) for name in Mlp._fields))
+    return Mlp(*sites_of(model, [-1], Mlp._fields))
 
 
 class Survey(NamedTuple):

@@ -100,10 +100,10 @@ def test_every_case_is_checked_timed_and_drawn(tmp_path, fresh_cache, capsys):
     main(["bench", "--shape", "tiny", "--json", "--tune", "--repeats", "2", "--plot", str(plot)])
     rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
     kinds = {row["case"].split()[0] for row in rows}
-    assert kinds == {"projection", "update", "write", "decode", "rollout"}
+    assert kinds == {"projection", "update", "delta", "write", "decode", "rollout"}
     assert all(row["fastest"] <= row["seconds"] <= row["slowest"] and row["device"] for row in rows)
     assert plot.read_bytes().startswith(b"\x89PNG")
-    assert len(json.loads((fresh_cache / "kernels.json").read_text())["fastest"]) == 15
+    assert len(json.loads((fresh_cache / "kernels.json").read_text())["fastest"]) == 16
 
 
 @pytest.mark.peers

@@ -95,7 +95,7 @@ def delta_rule(
     steps: Steps, state: jax.Array, erase: bool, interpret: Any
 ) -> tuple[jax.Array, jax.Array]:
     (heads, key_width, value_width), time = state.shape, steps.keys.shape[1]
-    chunks = in_chunks(Steps(*(padded(x, 1, SIDE) for x in steps[:3]), *steps[3:]), SIDE)
+    chunks = in_chunks(Steps._make([*(padded(x, 1, SIDE) for x in steps[:3]), *steps[3:]]), SIDE)
     linear = jax.vmap(jax.vmap(partial(_linear, erase=erase)))(chunks)
     state = padded(state, SIDE, SIDE)
 

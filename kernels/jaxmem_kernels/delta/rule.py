@@ -84,7 +84,9 @@ def delta_states(
     rule, states = partial(gated_delta_rule, erase=erase, implementation=implementation), []
     for start, stop in itertools.pairwise(edges):
         cut = partial(jax.lax.slice_in_dim, start_index=start, limit_index=stop, axis=keys.ndim - 2)
-        _, state = rule(*jax.tree.map(cut, (keys, keys, values, log_decays, strengths)), state)
+        _, state = rule(
+            *jax.tree.map(cut, (keys, keys, values, log_decays, strengths)), state=state
+        )
         states.append(state)
     return jnp.stack(states)
 

@@ -1,0 +1,176 @@
+"""`probe`: from texts, or a memory, to a folder with `probe.json` and a report."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmem.errors import require
+from jaxmem.host.files import digest, exclusively, read_json_object, sha256, write_text
+from jaxmem.host.hub import model_fingerprint
+from jaxmem.host.progress import Report, silent
+from jaxmem.models.checkpoint import load_config, load_model
+from jaxmem.models.config import DeltaNetConfig
+from jaxmem.personal.folder import MemoryFolder
+from jaxmem.personal.memory import Memory
+from jaxmem.probes.report import render_report
+from jaxmem.probes.spectra import (
+    THRESHOLD,
+    change_spectrum,
+    effective_rank,
+    nuclear_norm,
+    state_spectra,
+)
+from jaxmem.probes.tally import Measured, Tally, summarise
+from jaxmem.probes.windows import Files, as_paths, require_text, windows
+from jaxmem.settings import flatten
+from jaxmem.text.tokenizer import load_tokenizer
+from jaxmem.tokens import Tokens
+
+FORMAT = 1
+RESULT = "probe.json"
+_SECONDS_BETWEEN_SAVES = 10
+
+
+@dataclass(frozen=True)
+class Probing:
+    times: tuple[int, ...] = (16, 32, 64, 128, 256, 512, 1024, 2048)
+    """Tokens into a window. The last is a window's length."""
+    threshold: float = THRESHOLD
+    """A singular value counts towards the rank if it is above this share of the largest."""
+    windows: int = 0
+    """The most to read of each file. 0 reads all."""
+    dtype: str = "auto"
+    """Of the weights. States are float32."""
+
+    def __post_init__(self) -> None:
+        rising = all(a < b for a, b in itertools.pairwise((0, *self.times)))
+        require(bool(self.times) and rising, "times must rise, from 1 or more.")
+        require(0 < self.threshold < 1, "threshold must be above 0 and below 1.")
+        require(self.windows >= 0, "windows must be 0 or more.")
+
+
+def delta_net_of(model: str | Path) -> DeltaNetConfig:
+    net = load_config(model).delta_net
+    require(
+        net is not None and any(net.key_heads),
+        f"{model} has no linear-attention layer. Qwen3.5 and Qwen3-Next have them.",
+    )
+    assert net is not None
+    return net
+
+
+def heads_of(net: DeltaNetConfig) -> list[tuple[int, int]]:
+    """Each value head's layer, and its number in there."""
+    return [(layer, n) for layer, heads in enumerate(net.key_heads) for n in range(len(heads))]
+
+
+def probe(
+    files: Files,
+    out: str | Path,
+    *,
+    model: str | Path | None = None,
+    settings: Probing | None = None,
+    report: Report = silent,
+) -> dict[str, Any]:
+    """Measures the states of `model` on texts or, given a memory's folder, that memory's Δ.
+
+    An interrupted call goes on from where it stopped. Returns what `probe.json` holds.
+    """
+    paths, out, settings = as_paths(files), Path(out).expanduser(), settings or Probing()
+    require(bool(paths), "Name a text file, or a memory's folder.")
+    for path in (path for path in paths if path.is_dir()):
+        require(
+            MemoryFolder(path).manifest.exists(),
+            f"{path} is a folder, but not a memory. Name its files, as in {path}/*.md.",
+        )
+        require(len(paths) == 1, f"{path} is a memory. Probe it by itself.")
+    require(
+        (out / RESULT).exists() or not (out / "report.html").exists(),
+        f"{out} holds a report that is not a probe's. Choose another folder.",
+    )
+    require(model is not None or paths[0].is_dir(), "Name the model that reads the texts: --model.")
+    with exclusively(out):
+        unfinished = out / ".unfinished.json"
+        if model is None or paths[0].is_dir():
+            result = _of_memory(Memory.open(paths[0], model, report=report), settings)
+        else:
+            result = _of_texts(paths, model, settings, unfinished, report)
+        result = {"format": FORMAT, "threshold": settings.threshold} | result
+        write_text(out / RESULT, json.dumps(result, allow_nan=False))
+        write_text(out / "report.html", render_report(result))
+        unfinished.unlink(missing_ok=True)
+    return result
+
+
+def _of_memory(memory: Memory, settings: Probing) -> dict[str, Any]:
+    delta = memory.fast_weights()
+    require(bool(delta), "The memory has written no pairs, so it has no Δ.")
+    spectra = {site: np.asarray(change_spectrum(delta[site])) for site in sorted(delta)}
+    changes = [
+        site._asdict()
+        | {
+            "rank": int(effective_rank(spectrum, settings.threshold)),
+            "nuclear_norm": float(nuclear_norm(spectrum)),
+            "spectrum": spectrum.tolist(),
+        }
+        for site, spectrum in spectra.items()
+    ]
+    return {"kind": "memory", "model": memory.show()["model"], "changes": changes}
+
+
+def _of_texts(
+    paths: list[Path], name: str | Path, settings: Probing, unfinished: Path, report: Report
+) -> dict[str, Any]:
+    for path in paths:
+        require_text(path)
+    net, tokenizer, times = delta_net_of(name), load_tokenizer(name), settings.times
+    report("loading the model", 0, 1)
+    model, heads = load_model(name, settings.dtype, scan_layers=False), heads_of(net)
+    fingerprint = model_fingerprint(name)
+    job = digest(FORMAT, fingerprint, flatten(settings), list(map(sha256, paths)))
+
+    def measure(ids: list[int]) -> Measured:
+        spectra = np.asarray(state_spectra(model, Tokens.of(ids, times[-1]).ids, times))
+        reached = np.array(times) <= len(ids)
+        require(np.isfinite(spectra[reached]).all(), f"The states of {name} are not finite.")
+        both = effective_rank(spectra, settings.threshold), nuclear_norm(spectra)
+        return np.where(reached[:, None], np.array(both, float), np.nan)
+
+    def unread(tally: Tally) -> Iterator[tuple[int, list[int]]]:
+        for file, path in enumerate(paths):
+            done, most = int(tally.by_file[1, file, 0, 0, 0]), settings.windows or None
+            rest = itertools.islice(windows(path, tokenizer, times[-1]), done, most)
+            for number, ids in enumerate(rest, done + 1):
+                report(f"{path.name}, window {number}", file, len(paths))
+                if len(ids) >= times[0]:
+                    yield file, ids
+
+    def save() -> float:
+        write_text(unfinished, json.dumps({"job": job, "tally": [x.tolist() for x in tally]}))
+        return time.monotonic()
+
+    tally = Tally.empty(len(paths), len(times), len(heads))
+    if unfinished.exists() and (stored := read_json_object(unfinished)).get("job") == job:
+        tally = Tally(*map(np.array, stored["tally"]))
+    saved = save()
+    try:
+        for file, ids in unread(tally):
+            tally = tally.add(file, measure(ids))
+            saved = save() if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES else saved
+    finally:
+        save()
+    counts = tally.by_file[1, :, 0, 0, 0].astype(int).tolist()
+    require(any(counts), f"No text has {times[0]} tokens. Give a longer one, or lower `times`.")
+    return {
+        "kind": "states",
+        "model": str(name),
+        "fingerprint": fingerprint,
+        "files": [{"path": str(p), "windows": n} for p, n in zip(paths, counts, strict=True)],
+        "most_rank": min(net.key_width, net.value_width),
+    } | summarise(tally, list(times), heads)

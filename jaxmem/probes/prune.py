@@ -1,0 +1,164 @@
+"""`prune`: from a model and its probe to a smaller checkpoint, and what each selection costs."""
+
+import itertools
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmem.errors import InputError, require, require_positive, unknown
+from jaxmem.host.files import exclusively, read_json_object, write_text
+from jaxmem.host.hub import checkpoint_folder, model_fingerprint
+from jaxmem.host.progress import Report, silent
+from jaxmem.models.checkpoint import load_model
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.export import export_model
+from jaxmem.probes import costs
+from jaxmem.probes.heads import choose_heads, joint_scores, without_heads
+from jaxmem.probes.probe import FORMAT, RESULT, delta_net_of, heads_of
+from jaxmem.probes.windows import Files, as_paths, require_text, windows
+from jaxmem.rollout.agents import seed_key
+from jaxmem.settings import flatten
+from jaxmem.text.tokenizer import load_tokenizer
+
+_SELECTIONS = ("high", "low", "random")
+_RESULT = "prune.json"
+
+
+@dataclass(frozen=True)
+class Pruning:
+    alpha: float = 0.5
+    """The rank's share of a head's score. The rest is its norm's."""
+    per_layer: bool = False
+    """Remove the same fraction of every layer."""
+    windows: int = 16
+    """The most that perplexity is measured on, taken from each file in turn."""
+    window_tokens: int = 2048
+    dtype: str = "auto"
+    """Of the weights, as they are measured and saved."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.alpha <= 1, "alpha must be from 0 to 1.")
+        require_positive(self, "windows")
+        require(self.window_tokens > 1, "window_tokens must be 2 or more.")
+
+
+def _read_probe(folder: Path, model: str | Path, alpha: float) -> tuple[np.ndarray, list[str]]:
+    """Each head's score, and the files that were probed."""
+    path = folder / RESULT if folder.name != RESULT else folder
+    require(path.exists(), f"{folder} holds no {RESULT}. Make one with `jaxmem probe`.")
+    probed = read_json_object(path)
+    require(probed.get("format") == FORMAT, f"{path} is not a probe of format {FORMAT}.")
+    require(probed.get("kind") == "states", f"{path} is of a memory. Probe the model on texts.")
+    require(
+        probed.get("fingerprint") == model_fingerprint(model),
+        f"{path} was measured on other weights ({probed.get('model')}). Probe {model} first.",
+    )
+    try:
+        means = np.mean([[head["rank"], head["nuclear_norm"]] for head in probed["heads"]], 2)
+        scores = joint_scores(means[:, 0], means[:, 1], probed["most_rank"], alpha)
+        return scores, [file["path"] for file in probed["files"]]
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Probe again.") from error
+
+
+def _sample(paths: list[Path], model: str | Path, settings: Pruning) -> list[list[int]]:
+    for path in paths:
+        require_text(path)
+    tokenizer, found = load_tokenizer(model), []
+    for path in paths[: settings.windows]:
+        first = itertools.islice(windows(path, tokenizer, settings.window_tokens), settings.windows)
+        found += [(number, ids) for number, ids in enumerate(first) if len(ids) > 1]
+    require(bool(found), "A perplexity needs a text of two tokens or more.")
+    return [ids for _, ids in sorted(found, key=lambda pair: pair[0])[: settings.windows]]
+
+
+def prune(
+    model: str | Path,
+    probe: str | Path,
+    out: str | Path,
+    *,
+    fraction: float,
+    select: str = "high",
+    texts: Files = (),
+    settings: Pruning | None = None,
+    seed: int = 0,
+    report: Report = silent,
+) -> dict[str, Any]:
+    """Saves `model` without `fraction` of its linear-attention heads, and measures all selections.
+
+    Args:
+        probe: the folder of a probe of this model.
+        select: remove the heads with `high` scores, as the paper does, `low` ones or `random` ones.
+        texts: for the perplexity. Without them, it is that of the texts that were probed.
+
+    Returns:
+        What `prune.json` holds.
+    """
+    out, settings = Path(out).expanduser(), settings or Pruning()
+    if select not in _SELECTIONS:
+        raise unknown("selection", select, _SELECTIONS)
+    require(0 < fraction < 1, f"The fraction must be above 0 and below 1, not {fraction}.")
+    seed_key(seed)
+    heads, base = heads_of(delta_net_of(model)), checkpoint_folder(model, weights=False)
+    require(out.resolve() != base.resolve(), f"{out} is the model itself. Choose another folder.")
+    require(
+        (out / _RESULT).exists() or not any(p.name[0] != "." for p in out.glob("*")),
+        f"{out} is not empty, and is not an earlier pruning. Choose another folder.",
+    )
+    scores, probed = _read_probe(Path(probe).expanduser(), model, settings.alpha)
+    orders = -scores, scores, np.random.default_rng(seed).random(len(heads))
+    removed = {
+        name: choose_heads(
+            [heads[n] for n in order.argsort(stable=True)], fraction, settings.per_layer
+        )
+        for name, order in zip(_SELECTIONS, orders, strict=True)
+    }
+    if not (paths := as_paths(texts)):
+        logging.getLogger(__name__).warning(
+            "Perplexity is measured on the texts that chose the heads. Give others with --texts."
+        )
+    sample = _sample(paths := paths or as_paths(probed), model, settings)
+
+    def measured(pruned: Decoder) -> dict[str, Any]:
+        assert pruned.config.delta_net is not None
+        return {
+            "heads": len(heads_of(pruned.config.delta_net)),
+            "state_bytes": pruned.config.delta_net.state_bytes,
+            "weight_bytes": sum(x.nbytes for _, x in pruned.tensors()),
+            "perplexity": costs.perplexity(pruned, sample),
+        }
+
+    with exclusively(out):
+        report("loading the model", 0, 1)
+        whole = load_model(model, settings.dtype)
+        report("measuring before", 0, 1 + len(removed))
+        before, after, speeds = measured(whole), {}, []
+        for done, (name, some) in enumerate(removed.items(), 1):
+            report(f"measuring {name}", done, 1 + len(removed))
+            pruned = without_heads(whole, some)
+            old, new = costs.tokens_per_second(whole, pruned)
+            after[name] = measured(pruned) | {"tokens_per_second": new, "speedup": new / old}
+            saved = before["state_bytes"] - after[name]["state_bytes"]
+            after[name] |= {"state_bytes_saved": saved, "removed": list(map(list, some))}
+            speeds.append(old)
+        result = {
+            "format": FORMAT,
+            "model": str(model),
+            "fraction": fraction,
+            "select": select,
+            "seed": seed,
+            "settings": flatten(settings),
+            "texts": list(map(str, paths)),
+            "tokens": sum(len(ids) - 1 for ids in sample),
+            "before": before | {"tokens_per_second": float(np.median(speeds))},
+            "after": after,
+        }
+        report("saving", 0, 1)
+        write_text(out / _RESULT, "{}")  # so that an interrupted save may be repeated
+        export_model(without_heads(whole, removed[select]), base, out)
+        write_text(out / _RESULT, json.dumps(result))
+    return result
