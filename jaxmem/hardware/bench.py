@@ -50,10 +50,10 @@ def bench(
     seed: int = 0,
     report: Report = silent,
 ) -> list[Row]:
-    """Times `kernels`, `delta`, `write`, `decode`, `rollout` or `all`, and gives a row for each case.
+    """Times `kernels`, `delta`, `write`, `decode`, `rollout` or `all`. Each case gives a row.
 
     Args:
-        implementation: of the kernels in a model. The first two suites time all.
+        implementation: of the kernels in a model. The first two suites try all.
         tune: remember the fastest for each case of `kernels` and `delta`, which `auto` then uses.
         plot: a `.png`, `.svg` or `.pdf` file for the roofline.
     """

@@ -18,9 +18,9 @@ TOKENS = 2048
 def delta_cases(heads: int, width: int, seed: int) -> tuple[Problem, Case, Case]:
     """The chunked rule, and the recurrence. The operations counted are the recurrence's."""
     rng = np.random.default_rng(seed)
-    queries, keys, values = rng.normal(size=(3, heads, TOKENS, width))
+    queries, keys, values = rng.normal(size=(3, TOKENS, heads, width))
     queries, keys = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (queries, keys))
-    gates = -rng.exponential(0.05, (heads, TOKENS, 1)), rng.uniform(size=(heads, TOKENS, 1))
+    gates = -rng.exponential(0.05, (TOKENS, heads, 1)), rng.uniform(size=(TOKENS, heads, 1))
     steps = Steps(*(jax.numpy.asarray(x, "float32") for x in (queries, keys, values, *gates)))
 
     def case(name: str, function: Callable[[Steps], Any]) -> Case:
@@ -48,10 +48,10 @@ def _error(steps: Steps, result: tuple[jax.Array, jax.Array]) -> float:
     """Of the last head's outputs and state, against float64."""
     state, outputs = np.zeros(result[1].shape[1:]), []
     for q, k, v, log_decay, strength in zip(
-        *(np.asarray(x[-1], float) for x in steps), strict=True
+        *(np.asarray(x[:, -1], float) for x in steps), strict=True
     ):
         state *= np.exp(log_decay)
         state += strength * np.outer(k, v - k @ state)
         outputs.append(q @ state)
-    pairs = zip(result, (np.array(outputs), state), strict=True)
-    return np.max([abs(np.asarray(got[-1]) - x).max() / abs(x).max() for got, x in pairs])
+    pairs = zip((result[0][:, -1], result[1][-1]), (np.array(outputs), state), strict=True)
+    return np.max([abs(np.asarray(got) - x).max() / abs(x).max() for got, x in pairs])

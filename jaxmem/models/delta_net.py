@@ -26,11 +26,11 @@ class Recurrent(NamedTuple):
 
 
 class _Steps(NamedTuple):
-    queries: Float[Array, "rows heads time key_width"]
-    keys: Float[Array, "rows heads time key_width"]
-    values: Float[Array, "rows heads time value_width"]
-    log_decays: Float[Array, "rows heads time"]
-    strengths: Float[Array, "rows heads time"]
+    queries: Float[Array, "rows time heads key_width"]
+    keys: Float[Array, "rows time heads key_width"]
+    values: Float[Array, "rows time heads value_width"]
+    log_decays: Float[Array, "rows time heads"]
+    strengths: Float[Array, "rows time heads"]
 
 
 def _unit(x: Array) -> Array:
@@ -55,7 +55,7 @@ def _convolve(
     return total
 
 
-def _each_from(state: Array, steps: _Steps, opens: Bool[Array, "rows 1 time"]) -> Array:
+def _each_from(state: Array, steps: _Steps, opens: Bool[Array, "rows time 1"]) -> Array:
     """The outputs of sequences that are packed end to end, and each start from `state`.
 
     With γ the decay since a sequence began, S = γ S₀ + D. And D follows the rule from zero, for
@@ -65,9 +65,10 @@ def _each_from(state: Array, steps: _Steps, opens: Bool[Array, "rows 1 time"]) -
     def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         return right[0] + jnp.where(right[1], 0, left[0]), left[1] | right[1]
 
-    decay = jnp.exp(jax.lax.associative_scan(add, (steps.log_decays, opens), axis=2)[0])
+    decay = jnp.exp(jax.lax.associative_scan(add, (steps.log_decays, opens), axis=1)[0])
     queried, keyed = (
-        decay[..., None] * jnp.matmul(x, state, precision="highest") for x in steps[:2]
+        decay[..., None] * jnp.einsum("rthk,rhkv->rthv", x, state, precision="highest")
+        for x in steps[:2]
     )
     cleared = jnp.where(opens, -jnp.inf, steps.log_decays)
     outputs, _ = gated_delta_rule(*steps._replace(values=steps.values - keyed, log_decays=cleared))
@@ -126,14 +127,14 @@ class DeltaNet(nnx.Module):
 
         key_width, value_width = self.sides
         split = mixed.shape[-1] - len(self.key_heads) * value_width
-        shared = rearrange(mixed[..., :split], "r t (n h d) -> n r h t d", n=2, d=key_width)
-        queries, keys = _unit(shared)[:, :, jnp.array(self.key_heads)]
-        values = rearrange(mixed[..., split:], "r t (h d) -> r h t d", d=value_width)
+        shared = rearrange(mixed[..., :split], "r t (n h d) -> n r t h d", n=2, d=key_width)
+        queries, keys = _unit(shared)[..., jnp.array(self.key_heads), :]
+        values = rearrange(mixed[..., split:], "r t (h d) -> r t h d", d=value_width)
 
         real = jnp.arange(x.shape[1])[:, None] < count[:, None, None]
         rates = jnp.exp(at_least_float32(self.log_rate[...]))
         log_decays = -rates * jax.nn.softplus(self.step(x) + self.step_bias[...])
-        gates = (jnp.where(real, y, 0).mT for y in (log_decays, jax.nn.sigmoid(self.strength(x))))
+        gates = (jnp.where(real, y, 0) for y in (log_decays, jax.nn.sigmoid(self.strength(x))))
         steps = _Steps(queries * key_width**-0.5, keys, values, *gates)
         return steps, jnp.take_along_axis(inputs, slots[..., None], 1)
 
@@ -155,9 +156,9 @@ class DeltaNet(nnx.Module):
         else:
             positions = jnp.take_along_axis(positions_in(mask, layout.segments), order, 1)
             steps, _ = self._steps(x, before.recent, mask.sum(1), positions)
-            outputs, after = _each_from(before.state, steps, positions[:, None] == 0), before
+            outputs, after = _each_from(before.state, steps, positions[..., None] == 0), before
 
-        normed = rearrange(self.norm(outputs), "r h t d -> r t (h d)")
+        normed = rearrange(self.norm(outputs), "r t h d -> r t (h d)")
         y = self.out(normed * jax.nn.silu(self.gate(x)))
         return jnp.take_along_axis(y, jnp.argsort(order, axis=1)[..., None], 1), after
 

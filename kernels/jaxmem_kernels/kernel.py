@@ -42,7 +42,7 @@ class Kernels(Protocol):
     def delta_rule(
         self, steps: Steps, state: jax.Array, erase: bool
     ) -> tuple[jax.Array, jax.Array]:
-        """The outputs and the last state. Its groups are heads, and none is shared."""
+        """The outputs and the last state. These have heads, and no groups."""
 
 
 def padded(x: jax.Array, rows: int, columns: int) -> jax.Array:

@@ -12,12 +12,14 @@ from tests.helpers import assert_close
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def operands(heads, time, key_width, value_width):
+def operands(rows, time, key_width, value_width, heads=2):
     """Queries, keys, values, log-decays, strengths and a state."""
     rng = np.random.default_rng(0)
-    q, k = rng.normal(size=(2, *heads, time, key_width))
+    q, k = rng.normal(size=(2, *rows, time, heads, key_width))
     k /= np.linalg.norm(k, axis=-1, keepdims=True)
-    v, state = (rng.normal(size=(*heads, n, value_width)) for n in (time, key_width))
+    v, state = (
+        rng.normal(size=(*rows, *x, value_width)) for x in ((time, heads), (heads, key_width))
+    )
     log_decays, strengths = -rng.exponential(0.03, k.shape[:-1]), rng.uniform(size=k.shape[:-1])
     return [x.astype(np.float32) for x in (q, k, v, log_decays, strengths, state)]
 
@@ -26,13 +28,13 @@ def in_float64(*arrays, erase=True):
     """The outputs and every state, with the transition as a whole matrix."""
     q, k, v, log_decays, strengths, state = (np.asarray(x).astype(np.float64) for x in arrays)
     states = [state]
-    for t in range(k.shape[-2]):
-        key, beta = k[..., t, :, None], strengths[..., t, None, None]
-        kept = np.exp(log_decays[..., t, None, None]) * (
+    for t in range(k.shape[-3]):
+        key, beta = k[..., t, :, :, None], strengths[..., t, :, None, None]
+        kept = np.exp(log_decays[..., t, :, None, None]) * (
             np.eye(k.shape[-1]) - erase * beta * key @ key.mT
         )
-        states.append(kept @ states[-1] + beta * key @ v[..., t, None, :])
-    return np.einsum("t...kv,...tk->...tv", states[1:], q), np.stack(states)
+        states.append(kept @ states[-1] + beta * key @ v[..., t, :, None, :])
+    return np.einsum("t...hkv,...thk->...thv", states[1:], q), np.stack(states)
 
 
 def check(implementation, arrays, erase=True):
@@ -45,7 +47,7 @@ def check(implementation, arrays, erase=True):
 @pytest.mark.parametrize("erase", [True, False])
 @pytest.mark.parametrize("time", [1, 7, 150])
 def test_xla_matches_float64(time, erase):
-    check("xla", operands((2, 3), time, 12, 20), erase)
+    check("xla", operands((3,), time, 12, 20), erase)
 
 
 @pytest.mark.parametrize(
@@ -54,14 +56,14 @@ def test_xla_matches_float64(time, erase):
     ids=str,
 )
 def test_the_kernels_match_float64(kernels, size, erase):
-    check(kernels, operands((2,), *size), erase)
+    check(kernels, operands((), *size), erase)
 
 
 def hard_operands():
     """One key throughout at full strength, a cleared state, and a slow decay after a fast one."""
     q, k, v, log_decays, strengths, state = operands((), 70, 8, 8)
     log_decays[[3, 40]] = -3000, -np.inf
-    return q, np.tile(k[:1], (70, 1)), v, log_decays, np.ones_like(strengths), state
+    return q, k[[0] * 70], v, log_decays, np.ones_like(strengths), state
 
 
 def test_repeated_keys_and_extreme_decays_lose_no_precision():
@@ -75,13 +77,15 @@ def test_the_kernels_take_hard_operands_and_bfloat16(kernels):
 
 
 def test_with_no_gates_the_additive_rule_is_causal_linear_attention():
-    q, k, v, *_ = operands((), 40, 8, 6)
-    assert_close(gated_delta_rule(q, k, v, erase=False), (np.tril(q @ k.T) @ v, k.T @ v), 1e-5)
+    q, k, v, *_ = operands((), 40, 8, 6, heads=1)
+    outputs, [state] = gated_delta_rule(q, k, v, erase=False)
+    q, k, v = q[:, 0], k[:, 0], v[:, 0]
+    assert_close((outputs[:, 0], state), (np.tril(q @ k.T) @ v, k.T @ v), 1e-5)
 
 
 def test_the_ungated_rule_overwrites_a_keys_value():
-    keys, values = jnp.eye(2)[jnp.array([0, 1, 0])], jnp.array([[1.0], [2.0], [5.0]])
-    assert gated_delta_rule(keys, keys, values)[1].tolist() == [[5], [2]]
+    keys, values = np.eye(2)[[0, 1, 0], None], np.reshape([1.0, 2, 5], (3, 1, 1))
+    assert gated_delta_rule(keys, keys, values)[1].tolist() == [[[5], [2]]]
 
 
 def test_states_come_at_the_chosen_times_and_no_others_are_held():
@@ -89,7 +93,7 @@ def test_states_come_at_the_chosen_times_and_no_others_are_held():
     states = jax.jit(partial(delta_states, times=times))(*arrays[1:])
     assert_close(states, in_float64(*arrays)[1][times], 1e-5)
 
-    long = jax.ShapeDtypeStruct((8192, 128), jnp.float32)
+    long = jax.ShapeDtypeStruct((8192, 1, 128), jnp.float32)
     program = jax.jit(partial(delta_states, times=[128, 8192])).lower(long, long).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * 8192 * 128**2 / 20
 
@@ -102,8 +106,8 @@ def test_every_gradient_matches_the_recurrences():
     def naive(q, k, v, log_decays, strengths, state):
         return recurrence(Steps(q, k, v, log_decays[..., None], strengths[..., None]), state, True)
 
-    arrays = operands((2,), 50, 8, 6)
-    arrays[3][0, 20] = -np.inf
+    arrays = operands((), 50, 8, 6)
+    arrays[3][20, 0] = -np.inf
     ours, expected = (
         jax.jit(jax.grad(loss_of(rule), range(6)))(*arrays) for rule in (gated_delta_rule, naive)
     )
@@ -130,9 +134,9 @@ def test_the_kernels_work_under_vmap_scan_and_second_order_grad(kernels):
 def traced(implementation, sharding=None):
     """At the size of a Qwen3-Next layer."""
     array = partial(jax.ShapeDtypeStruct, dtype=jnp.float32, sharding=sharding)
-    shapes = [(2048, 128)] * 3 + [(2048,)] * 2 + [(128, 128)]
+    shapes = [(2048, 32, 128)] * 3 + [(2048, 32)] * 2 + [(32, 128, 128)]
     rule = jax.jit(jax.vmap(partial(gated_delta_rule, implementation=implementation)))
-    return rule.trace(*(array((2, 32, *shape)) for shape in shapes))
+    return rule.trace(*(array((2, *shape)) for shape in shapes))
 
 
 def test_real_shapes_lower(platform):
@@ -152,8 +156,8 @@ def test_the_tpu_compiler_takes_real_shapes(chip):
 
 
 def test_shapes_and_times_that_do_not_fit_are_named():
-    q, k, v, log_decays, *_ = operands((2,), 5, 4, 4)
-    with pytest.raises(ValueError, match=r"log_decays must be \(2, 5\)"):
+    q, k, v, log_decays, *_ = operands((), 5, 4, 4)
+    with pytest.raises(ValueError, match=r"log_decays must be \(5, 2\)"):
         gated_delta_rule(q, k, v, log_decays[0])
     for times in ([], [6], [3, 2], [-1]):
         with pytest.raises(ValueError, match="from 0 to 5"):

@@ -29,9 +29,9 @@ def test_a_planted_spectrum_is_resolved_at_the_threshold():
     keys, right = (np.linalg.qr(rng.normal(size=(128, 128)))[0] for _ in range(2))
     spectrum = np.r_[np.geomspace(1, 1.05e-4, 40), np.geomspace(0.95e-4, 1e-8, 88)]
     values = np.r_[rng.normal(size=(128, 128)) / 128, spectrum[:, None] * right]
-    operands = (x.astype(np.float32) for x in (np.r_[keys, keys], values))
+    operands = (x[:, None].astype(np.float32) for x in (np.r_[keys, keys], values))
     states = delta_states(*operands, times=[7, 256])
-    found = np.asarray(singular_values(states))
+    found = np.asarray(singular_values(states[:, 0]))
     assert effective_rank(found).tolist() == [7, 40]
     np.testing.assert_allclose(found[1], spectrum, rtol=1e-5, atol=1e-6)
     assert nuclear_norm(found)[1] == pytest.approx(spectrum.sum(), 1e-5)

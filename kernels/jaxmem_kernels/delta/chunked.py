@@ -16,7 +16,6 @@ import jax.numpy as jnp
 
 from jaxmem_kernels.delta.reference import Steps
 
-CHUNK = 32
 _dot = partial(jnp.matmul, precision="highest")
 
 
@@ -82,17 +81,17 @@ def advance(state: jax.Array, chunk: Steps, erase: bool) -> tuple[jax.Array, jax
 
 
 def in_chunks(steps: Steps, size: int) -> Steps:
-    """[heads, chunks, size, width]. The last chunk is filled with steps that change nothing."""
+    """[chunks, size, heads, width]. The last chunk is filled with steps that change nothing."""
 
     def split(x: jax.Array) -> jax.Array:
-        filled = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size), (0, 0)])
-        return filled.reshape(len(x), -1, size, x.shape[2])
+        return jnp.pad(x, [(0, -len(x) % size), (0, 0), (0, 0)]).reshape(-1, size, *x.shape[1:])
 
     return Steps(*map(split, steps))
 
 
 def chunked(steps: Steps, state: jax.Array, erase: bool) -> tuple[jax.Array, jax.Array]:
-    heads, time, width = steps.values.shape
-    scan = partial(jax.lax.scan, partial(advance, erase=erase))
-    state, outputs = jax.vmap(scan)(state, in_chunks(steps, min(CHUNK, time)))
-    return outputs.reshape(heads, -1, width)[:, :time], state
+    # A longer chunk is more arithmetic in fewer steps, which only an accelerator gains by.
+    time, size = len(steps.keys), 16 if jax.default_backend() == "cpu" else 64
+    every_head = jax.vmap(partial(advance, erase=erase), in_axes=(0, 1), out_axes=(0, 1))
+    state, outputs = jax.lax.scan(every_head, state, in_chunks(steps, min(size, time)))
+    return outputs.reshape(-1, *outputs.shape[2:])[:time], state

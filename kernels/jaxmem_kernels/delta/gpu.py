@@ -94,9 +94,9 @@ def _kernel(
 def delta_rule(
     steps: Steps, state: jax.Array, erase: bool, interpret: Any
 ) -> tuple[jax.Array, jax.Array]:
-    (heads, key_width, value_width), time = state.shape, steps.keys.shape[1]
+    (heads, key_width, value_width), time = state.shape, len(steps.keys)
     chunks = in_chunks(Steps._make([*(padded(x, 1, SIDE) for x in steps[:3]), *steps[3:]]), SIDE)
-    linear = jax.vmap(jax.vmap(partial(_linear, erase=erase)))(chunks)
+    linear = jax.vmap(jax.vmap(partial(_linear, erase=erase)), in_axes=2)(chunks)
     state = padded(state, SIDE, SIDE)
 
     def tile(dtype: Any = jnp.float32) -> Any:
@@ -104,7 +104,7 @@ def delta_rule(
 
     outputs, state = plgpu.kernel(
         _kernel,
-        out_type=[jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (chunks.values, state)],
+        out_type=[jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (linear.values, state)],
         scratch_types={
             "state": [tile()] * (state.shape[1] // SIDE),
             "written": tile(),
@@ -117,4 +117,4 @@ def delta_rule(
         interpret=interpret,
     )(linear, state)
     outputs = outputs.reshape(heads, -1, state.shape[2])
-    return outputs[:, :time, :value_width], state[:, :key_width, :value_width]
+    return outputs[:, :time, :value_width].swapaxes(0, 1), state[:, :key_width, :value_width]

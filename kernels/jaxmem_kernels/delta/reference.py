@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 
 class Steps(NamedTuple):
-    """Each is [heads, time, width]. A step of all zeros leaves the state as it was."""
+    """Each is [time, heads, width]. A step of all zeros leaves the state as it was."""
 
     queries: jax.Array
     keys: jax.Array
@@ -33,5 +33,4 @@ def recurrence(steps: Steps, state: jax.Array, erase: bool) -> tuple[jax.Array, 
         state += step.keys[..., None] * (step.strengths * news)[:, None]
         return state, read(state, step.queries)
 
-    state, outputs = jax.lax.scan(advance, state, Steps(*(x.swapaxes(0, 1) for x in steps)))
-    return outputs.swapaxes(0, 1), state
+    return jax.lax.scan(advance, state, steps)[::-1]

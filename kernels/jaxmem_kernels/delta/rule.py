@@ -33,34 +33,37 @@ def gated_delta_rule(
     Both are in at least float32. A token with α = 1 and β = 0 leaves S as it was.
 
     Args:
-        queries: [..., time, key width]. Neither they nor the keys are scaled here.
+        queries: [..., time, heads, key width]. Neither they nor the keys are scaled here.
         keys: the same shape. Erasing is stable for keys of length 1 or less.
-        values: [..., time, value width].
-        log_decays: log α ≤ 0, [..., time]. None is the ungated rule, and −∞ clears the state.
-        strengths: β, [..., time]. None is 1.
-        state: S at the start, [..., key width, value width]. None is 0.
+        values: [..., time, heads, value width].
+        log_decays: log α ≤ 0, [..., time, heads]. None is the ungated rule. −∞ clears the state.
+        strengths: β, [..., time, heads]. None is 1.
+        state: S at the start, [..., heads, key width, value width]. None is 0.
         erase: False leaves out −β k kᵀ, which gives additive linear attention.
     """
-    *heads, time, _ = _check(queries, keys, values, log_decays, strengths, state)
+    *rows, time, heads, _ = _check(queries, keys, values, log_decays, strengths, state)
     given = [x for x in (queries, keys, values, log_decays, strengths, state) if x is not None]
     dtype, sides = jnp.result_type(*given, jnp.float32), (keys.shape[-1], values.shape[-1])
-    state = jnp.zeros((*heads, *sides), dtype) if state is None else jnp.asarray(state, dtype)
+    state = jnp.asarray(jnp.zeros((*rows, heads, *sides)) if state is None else state, dtype)
     if not (values.size and state.size):
         return jnp.zeros(values.shape, dtype), state
 
-    def by_head(x: jax.Array) -> jax.Array:
-        return jnp.asarray(x, dtype).reshape(math.prod(heads), time, -1)
+    def by_time(x: jax.Array) -> jax.Array:
+        return (
+            jnp.moveaxis(x, len(rows), 0).reshape(time, math.prod(rows) * heads, -1).astype(dtype)
+        )
 
-    ones = jnp.ones((*heads, time), dtype)
+    ones = jnp.ones(keys.shape[:-1], dtype)
     log_decays = 0 * ones if log_decays is None else jnp.maximum(log_decays, _FORGETS_ALL)
     strengths = ones if strengths is None else strengths
-    steps = Steps(*map(by_head, (queries, keys, values, log_decays, strengths)))
+    steps = Steps(*map(by_time, (queries, keys, values, log_decays, strengths)))
     kernels = kernels_for(chosen(Problem.of_delta_rule(time, *sides), implementation))
     if kernels is not None and dtype != jnp.float32:
         raise ValueError(f"The kernels take float32 or bfloat16, not {dtype}.")
     run: Any = recurrence if time == 1 else partial(_by_kernel, kernels) if kernels else chunked
     outputs, last = run(steps, state.reshape(-1, *sides), erase)
-    return outputs.reshape(values.shape), last.reshape(state.shape)
+    outputs = jnp.moveaxis(outputs.reshape(time, *rows, heads, -1), 0, len(rows))
+    return outputs, last.reshape(state.shape)
 
 
 def delta_states(
@@ -74,16 +77,16 @@ def delta_states(
     erase: bool = True,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """S after each number of tokens in `times`, [times, ..., key width, value width].
+    """S after each number of tokens in `times`, [times, ..., heads, key width, value width].
 
     No other state is kept. The arguments are those of `gated_delta_rule`.
     """
-    time, edges = _check(keys, keys, values, log_decays, strengths, state)[-2], [0, *times]
+    time, edges = _check(keys, keys, values, log_decays, strengths, state)[-3], [0, *times]
     if len(edges) < 2 or edges != sorted(edges) or edges[-1] > time:
         raise ValueError(f"times must be in order, and from 0 to {time}, not {edges[1:]}.")
     rule, states = partial(gated_delta_rule, erase=erase, implementation=implementation), []
     for start, stop in itertools.pairwise(edges):
-        cut = partial(jax.lax.slice_in_dim, start_index=start, limit_index=stop, axis=keys.ndim - 2)
+        cut = partial(jax.lax.slice_in_dim, start_index=start, limit_index=stop, axis=keys.ndim - 3)
         _, state = rule(
             *jax.tree.map(cut, (keys, keys, values, log_decays, strengths)), state=state
         )
@@ -92,12 +95,12 @@ def delta_states(
 
 
 def _check(queries: Any, keys: Any, values: Any, *optional: Any) -> tuple[int, ...]:
-    if keys.ndim < 2 or values.ndim < 2:
-        raise ValueError(f"Keys {keys.shape} and values {values.shape} must be [..., time, width].")
+    if keys.ndim < 3 or values.ndim < 3:
+        raise ValueError(f"Keys and values must be [..., time, heads, width], not {keys.shape}.")
     tokens, width = keys.shape[:-1], values.shape[-1]
     expected = {"queries": keys.shape, "values": (*tokens, width)}
     expected |= {"log_decays": tokens, "strengths": tokens}
-    expected |= {"state": (*tokens[:-1], keys.shape[-1], width)}
+    expected |= {"state": (*tokens[:-2], *keys.shape[-2:], width)}
     for (name, shape), x in zip(expected.items(), (queries, values, *optional), strict=True):
         if x is not None and jnp.shape(x) != shape:
             raise ValueError(f"With keys {keys.shape}, {name} must be {shape}, not {jnp.shape(x)}.")
@@ -113,12 +116,14 @@ def _by_kernel(
         return kernels.delta_rule(steps, state, erase)
 
     @call.def_vmap
-    def _as_more_heads(size: int, batched: list[Any], *operands: Any) -> Any:
-        def merged(x: jax.Array) -> jax.Array:
-            return jnp.broadcast_to(x, (size, *x.shape[-3:])).reshape(-1, *x.shape[-2:])
+    def _as_more_heads(size: int, batched: list[Any], steps: Steps, state: jax.Array) -> Any:
+        def merged(x: jax.Array, axis: int) -> jax.Array:
+            each = jnp.moveaxis(jnp.broadcast_to(x, (size, *x.shape[-3:])), 0, axis)
+            return jax.lax.collapse(each, axis, axis + 2)
 
-        results = call(*jax.tree.map(merged, operands))
-        return tuple(x.reshape(size, -1, *x.shape[1:]) for x in results), (True, True)
+        outputs, last = call(Steps(*(merged(x, 1) for x in steps)), merged(state, 0))
+        outputs = outputs.reshape(len(outputs), size, -1, outputs.shape[2]).swapaxes(0, 1)
+        return (outputs, last.reshape(size, -1, *last.shape[1:])), (True, True)
 
     return call(steps, state)
 

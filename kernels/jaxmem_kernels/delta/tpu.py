@@ -29,7 +29,8 @@ def _kernel(erase: bool, chunk: Steps, first: Any, outputs: Any, state: Any) -> 
 def delta_rule(
     steps: Steps, state: jax.Array, erase: bool, interpret: Any
 ) -> tuple[jax.Array, jax.Array]:
-    (heads, key_width, value_width), time = state.shape, steps.keys.shape[1]
+    (heads, key_width, value_width), time = state.shape, len(steps.keys)
+    steps = Steps(*(x.swapaxes(0, 1) for x in steps))
     steps = Steps(
         *(padded(x, _SIDE, _SIDE) for x in steps[:3]), *(padded(x, _SIDE, 1) for x in steps[3:])
     )
@@ -49,4 +50,4 @@ def delta_rule(
         interpret=interpret,
         name="gated_delta_rule",
     )(steps, state)
-    return outputs[:, :time, :value_width], state[:, :key_width, :value_width]
+    return outputs[:, :time, :value_width].swapaxes(0, 1), state[:, :key_width, :value_width]
