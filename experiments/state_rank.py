@@ -116,7 +116,7 @@ def main(
     longmemeval: Path,
     squad: Path,
     out: Path = Path("runs/state_rank"),
-    steps: int = 1500,
+    steps: int = 1000,
 ) -> None:
     if not (out / "train.jsonl").exists():
         write_start(out / "start", text := training_text(hotpotqa, longmemeval))

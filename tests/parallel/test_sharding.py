@@ -15,7 +15,9 @@ from safetensors.numpy import load_file
 import jaxmem
 from jaxmem.envs.stream import stream_segments
 from jaxmem.models.adapter import Adapter
+from jaxmem.models.fast_weights import Site
 from jaxmem.models.forward import forward
+from jaxmem.models.parts import projections_of
 from jaxmem.models.sharding import over_mesh, placed
 from jaxmem.parallel.mesh import MeshSettings, compiler_options, make_mesh
 from jaxmem.rollout.episode import rollout
@@ -46,7 +48,9 @@ def gradient_on(mesh, loss):
     return jax.jit(run, compiler_options=compiler_options(mesh))
 
 
-@pytest.mark.parametrize(("family", "scan_layers"), [("qwen2", False), ("qwen3", True)])
+@pytest.mark.parametrize(
+    ("family", "scan_layers"), [("qwen2", False), ("qwen3", True), ("qwen3_next", True)]
+)
 def test_a_split_model_gives_the_logits_of_transformers(family, scan_layers):
     expected, mesh = load_file(REFERENCES / family / "expected.safetensors"), mesh_of(4, 2)
     model = jaxmem.load_model(REFERENCES / family, "float32", scan_layers=scan_layers, mesh=mesh)
@@ -91,12 +95,13 @@ def test_a_device_keeps_its_own_part_of_each_layers_input():
     assert inputs.shape[-1] == width // 2
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_5"])
 def test_the_gradients_of_biases_head_norms_and_an_adapter(family):
     model = jaxmem.load_model(REFERENCES / family, "float32", scan_layers=True)
     adapter, ids = Adapter("pissa", 2), np.arange(24).reshape(6, 1, 4)
     factors = adapter.init(model, KEY)
-    delta = {site: x for site, x in random_delta(model, 0).items() if site.layer == 1}
+    names = [name for name in ("v", "down") if name in projections_of(model.config, 1)]
+    delta = random_delta(model, 0, [Site(1, name) for name in names])
 
     def loss(remat, arrays, start, ids, key):
         merged = adapter.merged(arrays["model"], arrays["adapter"], start)
