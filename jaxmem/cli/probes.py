@@ -93,12 +93,12 @@ def prune(
 
     def cells(row: dict[str, Any]) -> list[Any]:
         saved = 1 - row["state_bytes"] / result["before"]["state_bytes"]
-        speed = f"{row['tokens_per_second']:,.0f} ({row.get('speedup', 1):.2f}×)"
+        speed = "{tokens_per_second_before:,.0f} to {tokens_per_second:,.0f}"
         return [
             row["heads"],
             f"{row['state_bytes']:,}",
             f"{saved:.1%}",
-            speed,
+            speed.format(**row) if "speedup" in row else None,
             f"{row['perplexity']:.2f}",
         ]
 

@@ -14,7 +14,6 @@ from jaxmem.host.files import read_text
 from jaxmem.host.records import json_values
 
 LARGEST_MEGABYTES = 50
-DOCUMENT_SUFFIXES = (".txt", ".md", ".markdown")
 
 
 def _document(path: Path, text: str) -> Iterator[UserRecord]:
@@ -39,10 +38,15 @@ def _json(path: Path, text: str) -> Iterator[UserRecord]:
 
 
 _READERS = {
-    **dict.fromkeys(DOCUMENT_SUFFIXES, _document),
+    **dict.fromkeys((".txt", ".md", ".markdown"), _document),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json),
     **dict.fromkeys((".csv", ".tsv"), table_pairs),
 }
+
+
+def holds_records(path: Path) -> bool:
+    """By its name: JSON or a table, as opposed to plain text."""
+    return _READERS.get(path.suffix.lower(), _document) is not _document
 
 
 def read_file(path: str | Path) -> list[UserRecord]:

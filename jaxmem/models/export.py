@@ -26,8 +26,12 @@ def write_tensors(model: Decoder, folder: Path, keep: bool = True) -> None:
 def export_model(model: Decoder, base: Path, folder: Path) -> None:
     """Writes `model` with the configuration and tokenizer of the checkpoint in `base`."""
     write_tensors(model, folder, keep=leads())
-    for path in (path for pattern in TEXT_FILES for path in base.glob(pattern)):
-        shutil.copyfile(path, folder / path.name)
+    for pattern in TEXT_FILES:
+        for path in folder.glob(pattern):  # of another model, that was exported here before
+            if not (base / path.name).exists():
+                path.unlink()
+        for path in base.glob(pattern):
+            shutil.copyfile(path, folder / path.name)
     # transformers 5 reads the first name, and older versions the second.
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), model.embedding[...].dtype.name)
     config = text_settings(read_json_object(base / "config.json")) | dtypes

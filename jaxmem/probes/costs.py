@@ -1,9 +1,11 @@
 """What pruning trades: a model's perplexity, and how fast it decodes."""
 
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxmem.batching import take
+from jaxmem.errors import require
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.forward import forward
 from jaxmem.sampling.constraints import StopAt
@@ -36,17 +39,24 @@ def perplexity(model: Decoder, windows: Sequence[Sequence[int]]) -> float:
     """Of every token of each window but its first."""
     width = max(map(len, windows))
     total = sum(float(_total_loss(model, Tokens.of(ids, width))) for ids in windows)
+    require(math.isfinite(total), "The model's logits are not finite, so it has no perplexity.")
     return float(np.exp(total / sum(len(ids) - 1 for ids in windows)))
 
 
-def tokens_per_second(*models: Decoder) -> list[float]:
-    """Medians. The models take turns, so that a change in the machine's load reaches all."""
-    never = StopAt(jnp.zeros(models[0].config.vocab_size, bool))
+def decoding_speed(whole: Decoder, pruned: Decoder) -> dict[str, Any]:
+    """Medians. The models take turns, so that a change in the machine's load reaches both."""
+    never = StopAt(jnp.zeros(whole.config.vocab_size, bool))
     decode = partial(generate, key=jax.random.key(0), max_tokens=DECODED, constraint=never)
     prompts, seconds = Tokens.batch([[row] for row in range(ROWS)]), []
-    for _, model in itertools.product(range(1 + _REPEATS), models):
+    for _, model in itertools.product(range(1 + _REPEATS), (whole, pruned)):
         began = time.perf_counter()
         jax.block_until_ready(decode(model, prompts))
         seconds.append(time.perf_counter() - began)
-    after_compiling = np.reshape(seconds, (-1, len(models)))[1:]
-    return (ROWS * DECODED / np.median(after_compiling, 0)).tolist()
+    speeds = ROWS * DECODED / np.reshape(seconds, (-1, 2))[1:]  # the first of each compiles
+    (before, after), ratios = np.median(speeds, 0).tolist(), speeds[:, 1] / speeds[:, 0]
+    return {
+        "tokens_per_second_before": before,
+        "tokens_per_second": after,
+        "speedup": after / before,
+        "speedup_range": [float(ratios.min()), float(ratios.max())],
+    }

@@ -2,14 +2,15 @@
 
 import itertools
 import json
+import logging
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxmem.data.records import listed
 from jaxmem.errors import require
 from jaxmem.host.files import digest, exclusively, read_json_object, sha256, write_text
 from jaxmem.host.hub import model_fingerprint
@@ -29,11 +30,11 @@ from jaxmem.probes.spectra import (
 from jaxmem.probes.tally import Measured, Tally, summarise
 from jaxmem.probes.windows import Files, as_paths, require_text, windows
 from jaxmem.settings import flatten
-from jaxmem.text.tokenizer import load_tokenizer
+from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.tokens import Tokens
 
 FORMAT = 1
-RESULT = "probe.json"
+RESULT, _UNFINISHED = "probe.json", ".unfinished.json"
 _SECONDS_BETWEEN_SAVES = 10
 
 
@@ -51,7 +52,9 @@ class Probing:
     def __post_init__(self) -> None:
         rising = all(a < b for a, b in itertools.pairwise((0, *self.times)))
         require(bool(self.times) and rising, "times must rise, from 1 or more.")
-        require(0 < self.threshold < 1, "threshold must be above 0 and below 1.")
+        require(
+            1e-6 <= self.threshold < 1, "threshold must be below 1 and, for float32, 1e-6 or more."
+        )
         require(self.windows >= 0, "windows must be 0 or more.")
 
 
@@ -63,6 +66,12 @@ def delta_net_of(model: str | Path) -> DeltaNetConfig:
     )
     assert net is not None
     return net
+
+
+def tokenizer_of(model: str | Path) -> Tokenizer:
+    tokenizer = load_tokenizer(model, chat=False)
+    tokenizer.require_within(load_config(model).vocab_size)
+    return tokenizer
 
 
 def heads_of(net: DeltaNetConfig) -> list[tuple[int, int]]:
@@ -96,16 +105,31 @@ def probe(
     )
     require(model is not None or paths[0].is_dir(), "Name the model that reads the texts: --model.")
     with exclusively(out):
-        unfinished = out / ".unfinished.json"
         if model is None or paths[0].is_dir():
+            _earlier(out, job := digest(str(paths[0])))
             result = _of_memory(Memory.open(paths[0], model, report=report), settings)
         else:
-            result = _of_texts(paths, model, settings, unfinished, report)
-        result = {"format": FORMAT, "threshold": settings.threshold} | result
+            delta_net_of(model)
+            texts = [(str(path), sha256(path)) for path in paths]
+            job = digest(FORMAT, model_fingerprint(model), flatten(settings), texts)
+            finished, unfinished = _earlier(out, job)
+            result = finished or _of_texts(paths, model, settings, out, unfinished, report)
+        result = {"format": FORMAT, "job": job, "threshold": settings.threshold} | result
         write_text(out / RESULT, json.dumps(result, allow_nan=False))
         write_text(out / "report.html", render_report(result))
-        unfinished.unlink(missing_ok=True)
+        (out / _UNFINISHED).unlink(missing_ok=True)
     return result
+
+
+def _earlier(out: Path, job: str) -> list[dict[str, Any]]:
+    """This job's result and its progress, each empty if there is none. No other job's is lost."""
+    paths = out / RESULT, out / _UNFINISHED
+    found = [read_json_object(path) if path.exists() else {} for path in paths]
+    require(
+        all(stored.get("job") == job for stored in found if stored),
+        f"{out} holds a probe of other files, weights or settings. Choose another folder.",
+    )
+    return [found[0], {"job": job} | found[1]]
 
 
 def _of_memory(memory: Memory, settings: Probing) -> dict[str, Any]:
@@ -125,15 +149,18 @@ def _of_memory(memory: Memory, settings: Probing) -> dict[str, Any]:
 
 
 def _of_texts(
-    paths: list[Path], name: str | Path, settings: Probing, unfinished: Path, report: Report
+    paths: list[Path],
+    name: str | Path,
+    settings: Probing,
+    out: Path,
+    progress: dict[str, Any],
+    report: Report,
 ) -> dict[str, Any]:
     for path in paths:
         require_text(path)
-    net, tokenizer, times = delta_net_of(name), load_tokenizer(name), settings.times
+    net, tokenizer, times = delta_net_of(name), tokenizer_of(name), settings.times
     report("loading the model", 0, 1)
     model, heads = load_model(name, settings.dtype, scan_layers=False), heads_of(net)
-    fingerprint = model_fingerprint(name)
-    job = digest(FORMAT, fingerprint, flatten(settings), list(map(sha256, paths)))
 
     def measure(ids: list[int]) -> Measured:
         spectra = np.asarray(state_spectra(model, Tokens.of(ids, times[-1]).ids, times))
@@ -142,35 +169,39 @@ def _of_texts(
         both = effective_rank(spectra, settings.threshold), nuclear_norm(spectra)
         return np.where(reached[:, None], np.array(both, float), np.nan)
 
-    def unread(tally: Tally) -> Iterator[tuple[int, list[int]]]:
-        for file, path in enumerate(paths):
-            done, most = int(tally.by_file[1, file, 0, 0, 0]), settings.windows or None
-            rest = itertools.islice(windows(path, tokenizer, times[-1]), done, most)
-            for number, ids in enumerate(rest, done + 1):
-                report(f"{path.name}, window {number}", file, len(paths))
-                if len(ids) >= times[0]:
-                    yield file, ids
-
     def save() -> float:
-        write_text(unfinished, json.dumps({"job": job, "tally": [x.tolist() for x in tally]}))
+        if any(counts):
+            stored = {"tally": [x.tolist() for x in tally], "windows": counts}
+            write_text(out / _UNFINISHED, json.dumps(progress | stored))
         return time.monotonic()
 
-    tally = Tally.empty(len(paths), len(times), len(heads))
-    if unfinished.exists() and (stored := read_json_object(unfinished)).get("job") == job:
-        tally = Tally(*map(np.array, stored["tally"]))
-    saved = save()
+    # The tally, and the windows in it from each file, always change in one statement.
+    tally = Tally._make(map(np.array, progress.get("tally") or Tally.empty(len(times), len(heads))))
+    counts, saved = progress.get("windows", [0]), time.monotonic()
+    starts = np.cumsum([0, *(path.stat().st_size for path in paths)])
     try:
-        for file, ids in unread(tally):
-            tally = tally.add(file, measure(ids))
-            saved = save() if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES else saved
+        for file in range(len(counts) - 1, len(paths)):
+            read, most = starts[file], settings.windows or None
+            every = itertools.islice(windows(paths[file], tokenizer, times[-1]), most)
+            for number, ids in enumerate(every, 1):
+                if number > counts[-1] and len(ids) >= times[0]:
+                    report("probing, kB", int(read // 1000), int(starts[-1] // 1000))
+                    tally, counts = tally.add(measure(ids)), [*counts[:-1], number]
+                    saved = save() if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES else saved
+                read += len(tokenizer.decode(ids))
+            tally, counts = tally.close_file(), [*counts, 0]
     finally:
         save()
-    counts = tally.by_file[1, :, 0, 0, 0].astype(int).tolist()
+    counts = counts[:-1]
     require(any(counts), f"No text has {times[0]} tokens. Give a longer one, or lower `times`.")
+    if short := [path for path, count in zip(paths, counts, strict=True) if not count]:
+        logging.getLogger(__name__).warning(
+            "Left out, with fewer than %d tokens: %s", times[0], listed(p.name for p in short)
+        )
     return {
         "kind": "states",
         "model": str(name),
-        "fingerprint": fingerprint,
+        "fingerprint": model_fingerprint(name),
         "files": [{"path": str(p), "windows": n} for p, n in zip(paths, counts, strict=True)],
         "most_rank": min(net.key_width, net.value_width),
     } | summarise(tally, list(times), heads)

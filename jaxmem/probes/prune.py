@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmem.errors import InputError, require, require_positive, unknown
@@ -18,11 +20,10 @@ from jaxmem.models.decoder import Decoder
 from jaxmem.models.export import export_model
 from jaxmem.probes import costs
 from jaxmem.probes.heads import choose_heads, joint_scores, without_heads
-from jaxmem.probes.probe import FORMAT, RESULT, delta_net_of, heads_of
+from jaxmem.probes.probe import FORMAT, RESULT, delta_net_of, heads_of, tokenizer_of
 from jaxmem.probes.windows import Files, as_paths, require_text, windows
 from jaxmem.rollout.agents import seed_key
 from jaxmem.settings import flatten
-from jaxmem.text.tokenizer import load_tokenizer
 
 _SELECTIONS = ("high", "low", "random")
 _RESULT = "prune.json"
@@ -38,7 +39,7 @@ class Pruning:
     """The most that perplexity is measured on, taken from each file in turn."""
     window_tokens: int = 2048
     dtype: str = "auto"
-    """Of the weights, as they are measured and saved."""
+    """Of the weights, as they are measured."""
 
     def __post_init__(self) -> None:
         require(0 <= self.alpha <= 1, "alpha must be from 0 to 1.")
@@ -68,12 +69,18 @@ def _read_probe(folder: Path, model: str | Path, alpha: float) -> tuple[np.ndarr
 def _sample(paths: list[Path], model: str | Path, settings: Pruning) -> list[list[int]]:
     for path in paths:
         require_text(path)
-    tokenizer, found = load_tokenizer(model), []
+    tokenizer, found = tokenizer_of(model), []
     for path in paths[: settings.windows]:
         first = itertools.islice(windows(path, tokenizer, settings.window_tokens), settings.windows)
         found += [(number, ids) for number, ids in enumerate(first) if len(ids) > 1]
     require(bool(found), "A perplexity needs a text of two tokens or more.")
     return [ids for _, ids in sorted(found, key=lambda pair: pair[0])[: settings.windows]]
+
+
+def _narrowest(x: jax.Array) -> jax.Array:
+    """A CPU loads bfloat16 as float32, which would double the checkpoint."""
+    narrow = x.astype(jnp.bfloat16)
+    return narrow if (narrow == x).all() else x
 
 
 def prune(
@@ -128,7 +135,7 @@ def prune(
         return {
             "heads": len(heads_of(pruned.config.delta_net)),
             "state_bytes": pruned.config.delta_net.state_bytes,
-            "weight_bytes": sum(x.nbytes for _, x in pruned.tensors()),
+            "parameters": sum(x.size for _, x in pruned.tensors()),
             "perplexity": costs.perplexity(pruned, sample),
         }
 
@@ -136,15 +143,13 @@ def prune(
         report("loading the model", 0, 1)
         whole = load_model(model, settings.dtype)
         report("measuring before", 0, 1 + len(removed))
-        before, after, speeds = measured(whole), {}, []
+        before, after = measured(whole), {}
         for done, (name, some) in enumerate(removed.items(), 1):
             report(f"measuring {name}", done, 1 + len(removed))
             pruned = without_heads(whole, some)
-            old, new = costs.tokens_per_second(whole, pruned)
-            after[name] = measured(pruned) | {"tokens_per_second": new, "speedup": new / old}
+            after[name] = measured(pruned) | costs.decoding_speed(whole, pruned)
             saved = before["state_bytes"] - after[name]["state_bytes"]
             after[name] |= {"state_bytes_saved": saved, "removed": list(map(list, some))}
-            speeds.append(old)
         result = {
             "format": FORMAT,
             "model": str(model),
@@ -154,11 +159,11 @@ def prune(
             "settings": flatten(settings),
             "texts": list(map(str, paths)),
             "tokens": sum(len(ids) - 1 for ids in sample),
-            "before": before | {"tokens_per_second": float(np.median(speeds))},
+            "before": before,
             "after": after,
         }
         report("saving", 0, 1)
-        write_text(out / _RESULT, "{}")  # so that an interrupted save may be repeated
-        export_model(without_heads(whole, removed[select]), base, out)
+        (out / "model.safetensors").unlink(missing_ok=True)  # no other model is ever beside these
         write_text(out / _RESULT, json.dumps(result))
+        export_model(jax.tree.map(_narrowest, without_heads(whole, removed[select])), base, out)
     return result

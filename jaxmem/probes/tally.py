@@ -10,18 +10,12 @@ Measured = Float[np.ndarray, "2 times heads"]
 """Effective ranks, and nuclear norms. Both are NaN at a time that the text did not reach."""
 
 
-def agreement(first: np.ndarray, second: np.ndarray) -> Float[np.ndarray, "2 *pairs"]:
-    """Over heads: Spearman's correlation of the ranks, and the cosine of the norms.
-
-    The first is NaN where all heads have one rank.
-    """
-
-    def directions(measured: np.ndarray) -> np.ndarray:
-        places = rankdata(measured[0], axis=-1)
-        both = np.stack([places - places.mean(-1, keepdims=True), measured[1]])
-        return _ratio(both, np.linalg.norm(both, axis=-1, keepdims=True))
-
-    return (directions(first) * directions(second)).sum(-1)
+def _directions(measured: np.ndarray) -> np.ndarray:
+    """Unit vectors over heads. The product of two is Spearman's correlation of the ranks, and the
+    cosine of the norms. The first is NaN where all heads have one rank."""
+    places = rankdata(measured[0], axis=-1)
+    both = np.stack([places - places.mean(-1, keepdims=True), measured[1]])
+    return _ratio(both, np.linalg.norm(both, axis=-1, keepdims=True))
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
@@ -34,26 +28,37 @@ def _counted(x: np.ndarray) -> np.ndarray:
 
 
 class Tally(NamedTuple):
-    """All but `last` have a first axis of a sum and a count."""
+    """It does not grow with the texts. All but `last` have a first axis of a sum and a count."""
 
-    by_file: Float[np.ndarray, "2 files 2 times heads"]
+    total: Float[np.ndarray, "2 2 times heads"]
+    of_file: Float[np.ndarray, "2 2 times heads"]
+    """Of the file that is being read."""
+    file_directions: Float[np.ndarray, "2 2 times heads"]
+    """Of the means of the files before it."""
     over_time: Float[np.ndarray, "2 2 times times"]
     across_windows: Float[np.ndarray, "2 2 times"]
     last: Measured
 
     @classmethod
-    def empty(cls, files: int, times: int, heads: int) -> "Tally":
-        shapes = (2, files, 2, times, heads), (2, 2, times, times), (2, 2, times)
+    def empty(cls, times: int, heads: int) -> "Tally":
+        shapes = [(2, 2, times, heads)] * 3 + [(2, 2, times, times), (2, 2, times)]
         return cls._make([*map(np.zeros, shapes), np.full((2, times, heads), np.nan)])
 
-    def add(self, file: int, window: Measured) -> "Tally":
-        by_file = self.by_file.copy()
-        by_file[:, file] += _counted(window)
-        return Tally(
-            by_file,
-            self.over_time + _counted(agreement(window[:, :, None], window[:, None])),
-            self.across_windows + _counted(agreement(window, self.last)),
-            np.where(np.isnan(window), self.last, window),
+    def add(self, window: Measured) -> "Tally":
+        now, before = _directions(window), _directions(self.last)
+        return self._replace(
+            total=self.total + _counted(window),
+            of_file=self.of_file + _counted(window),
+            over_time=self.over_time + _counted(now @ now.mT),
+            across_windows=self.across_windows + _counted((now * before).sum(-1)),
+            last=window,
+        )
+
+    def close_file(self) -> "Tally":
+        return self._replace(
+            of_file=np.zeros_like(self.of_file),
+            file_directions=self.file_directions + _counted(_directions(_ratio(*self.of_file))),
+            last=np.full_like(self.last, np.nan),
         )
 
 
@@ -81,15 +86,13 @@ def as_json(x: Any) -> Any:
 
 def summarise(tally: Tally, times: list[int], heads: list[tuple[int, int]]) -> dict[str, Any]:
     """For the times that some window reached. `heads` gives each one's layer and number."""
-    totals = tally.by_file.sum(1)
-    reached = int(np.count_nonzero(counts := totals[1, 0, :, 0]))
-    ranks, norms = _ratio(*totals)[:, :reached]
+    reached = int(np.count_nonzero(counts := tally.total[1, 0, :, 0]))
+    ranks, norms = _ratio(*tally.total)[:, :reached]
     cut, explained = strata(ranks[-1])
 
-    files = _ratio(*tally.by_file)
-    across_files = np.zeros_like(tally.across_windows)
-    for number, file in enumerate(files[1:], 1):
-        across_files += _counted(agreement(file[:, None], files[:number].swapaxes(0, 1))).sum(2)
+    # For n unit vectors, the products of all n (n − 1) pairs add up to |their sum|² − n.
+    summed, files = tally.file_directions[0], tally.file_directions[1, ..., 0]
+    across_files = np.stack([(summed**2).sum(-1) - files, files * (files - 1)])
 
     def named(sums: np.ndarray) -> dict[str, Any]:
         means = _ratio(*sums)[:, *[slice(reached)] * (sums.ndim - 2)]

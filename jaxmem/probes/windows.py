@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from jaxmem.data.records import Message, Pair
-from jaxmem.data.user_files import DOCUMENT_SUFFIXES, read_file
-from jaxmem.errors import require
+from jaxmem.data.user_files import holds_records, read_file
+from jaxmem.errors import InputError, require
 from jaxmem.host.files import text_chunks
+from jaxmem.host.records import Record, read_records
 from jaxmem.text.tokenizer import Tokenizer
 
 _CHARACTERS = 1 << 16
@@ -22,18 +24,29 @@ def as_paths(files: Files) -> list[Path]:
     return list(dict.fromkeys(path.expanduser().resolve() for path in paths))
 
 
+def _is_corpus(path: Path) -> bool:
+    with suppress(InputError, StopIteration):
+        return isinstance(next(read_records(path))[1].get("text"), str)
+    return False
+
+
+def _chunks(path: Path) -> Iterator[str]:
+    """A chat or a table is read whole."""
+    if not holds_records(path):
+        yield from text_chunks(path, _CHARACTERS)
+    elif _is_corpus(path):
+        for place, fields in read_records(path):
+            yield Record(fields, place, '{"text"}').get("text", str) + "\n"
+    else:
+        for record in read_file(path):
+            assert isinstance(record, Pair | Message)
+            yield (" ".join(record) if isinstance(record, Pair) else record.content) + "\n"
+
+
 def _pieces(path: Path) -> Iterator[str]:
-    """Cut between words, where that changes no token. A chat or a table is read whole."""
-    if path.suffix.lower() not in DOCUMENT_SUFFIXES:
-        texts = (
-            " ".join(x) if isinstance(x, Pair) else x.content
-            for x in read_file(path)
-            if isinstance(x, Pair | Message)
-        )
-        yield "\n".join(texts).strip()
-        return
+    """Cut between words, where that changes no token."""
     rest = ""
-    for chunk in text_chunks(path, _CHARACTERS):
+    for chunk in _chunks(path):
         text = rest + chunk if rest else chunk.lstrip()
         last = _LAST_WORD.search(text, max(len(text) - _CHARACTERS, 0))
         cut = last.start() if last else max(len(text) - _CHARACTERS, 0)

@@ -46,11 +46,7 @@ def generic_lesson(template: Template, end: Tokens, tokenizer: Tokenizer) -> Les
 def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> Params:
     """Tokenises the prompts and prepares the write rule, which may calibrate it on the model."""
     vocab_size, rule = model.config.vocab_size, agent.reading.rule
-    largest = max(*tokenizer.markup.get_vocab().values(), *tokenizer.stop_tokens)
-    require(
-        largest < vocab_size,
-        f"The tokenizer has the token id {largest}, but the model's vocab_size is {vocab_size}.",
-    )
+    tokenizer.require_within(vocab_size)
     prompt = agent.prompts.read if rule is None else agent.prompts.recall
     template = compile_prompt(prompt, tokenizer, ["notes", "question"])
     require(template.slots[0] == "notes", "In a prompt, {notes} must come before {question}.")

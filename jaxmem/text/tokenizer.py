@@ -56,6 +56,14 @@ class Tokenizer:
             **self.special_tokens,
         )
 
+    def require_within(self, vocab_size: int) -> None:
+        largest = max(*self.markup.get_vocab().values(), *self.stop_tokens)
+        require(
+            largest < vocab_size,
+            f"The tokenizer has the token id {largest}, but the model's "
+            f"vocab_size is {vocab_size}.",
+        )
+
     @cached_property
     def end_of_turn(self) -> int:
         """The stop token with which the chat template closes a reply."""
@@ -75,8 +83,11 @@ class Tokenizer:
         return {token: text[skip:] for token, text in zip(ids, texts, strict=True)}
 
 
-def load_tokenizer(model: str | Path) -> Tokenizer:
-    """Loads the tokenizer of a checkpoint, from a folder or by its Hugging Face id."""
+def load_tokenizer(model: str | Path, *, chat: bool = True) -> Tokenizer:
+    """Loads the tokenizer of a checkpoint, from a folder or by its Hugging Face id.
+
+    Without `chat` it is for plain text, and the checkpoint need have no chat template.
+    """
     folder = checkpoint_folder(model, weights=False)
 
     def optional(name: str) -> dict[str, Any]:
@@ -95,7 +106,8 @@ def load_tokenizer(model: str | Path) -> Tokenizer:
         stops += ids if isinstance(ids, list) else [ids]
     stop_tokens = tuple(dict.fromkeys(token for token in stops if token is not None))
     require(bool(stop_tokens), f"{folder} names no eos_token and no eos_token_id.")
-    return Tokenizer(markup, plain, _chat_template(folder, config), special, stop_tokens)
+    template = _chat_template(folder, config) if chat else ""
+    return Tokenizer(markup, plain, template, special, stop_tokens)
 
 
 def _tokenizers(path: Path) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:

@@ -50,7 +50,7 @@ def test_a_models_spectra_are_those_of_its_cache(hybrid):
 def test_consistency_is_spearmans_correlation_and_a_cosine():
     a, b, c = np.random.default_rng(0).integers(1, 6, (3, 2, 2, 9)).astype(float)
     c[:, 1] = np.nan  # a short window
-    tally = Tally.empty(2, 2, 9).add(0, a).add(1, b).add(1, c)
+    tally = Tally.empty(2, 9).add(a).close_file().add(b).add(c).close_file()
     result = summarise(tally, [4, 8], [(0, n) for n in range(9)])
     found = result["consistency"]
 
@@ -60,8 +60,8 @@ def test_consistency_is_spearmans_correlation_and_a_cosine():
     assert found["over_time"]["rank_spearman"][0][1] == pytest.approx(over_time, abs=1e-5)
     between = spearmanr(a[0, 0], (b + c)[0, 0])[0]
     assert found["across_files"]["rank_spearman"][0] == pytest.approx(between, abs=1e-5)
-    cosine = a[1, 1] @ b[1, 1] / np.linalg.norm(a[1, 1]) / np.linalg.norm(b[1, 1])
-    assert found["across_windows"]["norm_cosine"][1] == pytest.approx(cosine, abs=1e-5)
+    cosine = b[1, 0] @ c[1, 0] / np.linalg.norm(b[1, 0]) / np.linalg.norm(c[1, 0])
+    assert found["across_windows"]["norm_cosine"] == [pytest.approx(cosine, abs=1e-5), None]
 
 
 def test_strata_are_found_and_an_even_spread_is_told_from_them():
@@ -79,6 +79,12 @@ def test_a_file_streams_as_the_tokens_of_its_whole_text(tokenizer, tmp_path, mon
     assert np.concatenate(found).tolist() == tokenizer.encode(TEXT.strip())
 
 
+def test_a_corpus_in_json_lines_is_its_texts_end_to_end(tokenizer, tmp_path):
+    lines = [json.dumps({"id": n, "text": text}) for n, text in enumerate(TEXT.split("\n"))]
+    (path := tmp_path / "corpus.jsonl").write_text("\n".join(lines))
+    assert list(reader.windows(path, tokenizer, 999)) == [tokenizer.encode(TEXT.strip())]
+
+
 def test_an_interrupted_probe_resumes_to_the_same_result(hybrid, tmp_path):
     files = [tmp_path / "<b>.md", tmp_path / "pairs.jsonl"]
     files[0].write_text(TEXT, "utf-8")
@@ -87,18 +93,21 @@ def test_an_interrupted_probe_resumes_to_the_same_result(hybrid, tmp_path):
 
     def run(out, stop=None):
         def report(stage, *_):
-            if stage == stop:
+            if len(stages) == stop:
                 raise KeyboardInterrupt
             stages.append(stage)
 
         stages.clear()
         return jaxmem.probe(files, tmp_path / out, model=hybrid, settings=SETTINGS, report=report)
 
-    whole = run("whole")
+    whole, count = run("whole"), len(stages)
     with pytest.raises(KeyboardInterrupt):
-        run("cut", stop="<b>.md, window 3")
+        run("cut", stop=3)
+    with pytest.raises(jaxmem.InputError, match="a probe of other files"):
+        jaxmem.probe(files[0], tmp_path / "cut", model=hybrid, settings=SETTINGS)
     assert run("cut") == whole == json.loads((tmp_path / "cut/probe.json").read_text())
-    assert stages[1] == "<b>.md, window 3" and whole["files"][1]["windows"] == 1
+    assert len(stages) == count - 2 and whole["files"][1]["windows"] == 1
+    assert run("cut") == whole and not stages
     assert "&lt;b&gt;.md" in (tmp_path / "cut/report.html").read_text("utf-8")
 
 
@@ -118,7 +127,10 @@ def test_a_memorys_spectrum_is_that_of_its_dense_change(tmp_path, capsys):
 def test_mistakes_are_named(hybrid, checkpoint, tmp_path):
     (short := tmp_path / "short.txt").write_text("Hi")
     (empty := tmp_path / "empty.txt").write_text(" \n")
+    small = shutil.copytree(Path(__file__).parents[1] / "references/qwen3_5", tmp_path / "small")
+    shutil.copy(hybrid / "tokenizer.json", small)  # with no chat template, which is no mistake
     for files, model, cause in [
+        (short, small, "vocab_size is 96"),
         (short, checkpoint, "no linear-attention layer"),
         (short, None, "--model"),
         (short, hybrid, "No text has 16 tokens"),

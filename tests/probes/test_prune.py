@@ -91,6 +91,23 @@ def test_the_command_saves_one_selection_and_measures_all(hybrid, probed, tokeni
         assert row["perplexity"] == pytest.approx(np.exp(loss), 1e-4)
 
 
+@pytest.mark.slow
+def test_a_checkpoint_stays_bfloat16_and_keeps_no_file_of_an_earlier_one(
+    hybrid, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jaxmem.probes.costs.decoding_speed", lambda *_: {})
+    monkeypatch.setattr("jaxmem.probes.costs.perplexity", lambda *_: 1.0)
+    export_model(jaxmem.load_model(hybrid, "bfloat16"), hybrid, base := tmp_path / "base")
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    jaxmem.probe(text, tmp_path / "probe", model=base, settings=jaxmem.Probing(times=(2, 5, 40)))
+    (out := tmp_path / "out").mkdir()
+    for name in ("prune.json", "chat_template.jinja"):
+        (out / name).write_text("{}")
+    jaxmem.prune(base, tmp_path / "probe", out, fraction=0.25)
+    assert (out / "model.safetensors").stat().st_size < (base / "model.safetensors").stat().st_size
+    assert jaxmem.load_tokenizer(out).chat_template == jaxmem.load_tokenizer(base).chat_template
+
+
 def test_mistakes_are_named_and_nothing_is_overwritten(hybrid, probed, tmp_path):
     usual = {"model": hybrid, "probe": probed, "out": tmp_path / "out", "fraction": 0.25}
     for changes, cause in [

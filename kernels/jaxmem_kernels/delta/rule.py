@@ -87,9 +87,8 @@ def delta_states(
     rule, states = partial(gated_delta_rule, erase=erase, implementation=implementation), []
     for start, stop in itertools.pairwise(edges):
         cut = partial(jax.lax.slice_in_dim, start_index=start, limit_index=stop, axis=keys.ndim - 3)
-        _, state = rule(
-            *jax.tree.map(cut, (keys, keys, values, log_decays, strengths)), state=state
-        )
+        k, v, decays, betas = jax.tree.map(cut, (keys, values, log_decays, strengths))
+        _, state = rule(k, k, v, decays, betas, state)
         states.append(state)
     return jnp.stack(states)
 
