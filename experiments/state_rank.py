@@ -22,7 +22,7 @@ from jaxmem.host.files import read_json, write_text
 from jaxmem.host.progress import show_progress
 from jaxmem.host.records import read_records
 from jaxmem.models.config_json import decoder_config
-from jaxmem.models.decoder import random_model
+from jaxmem.models.decoder import Decoder, random_model
 from jaxmem.models.export import write_tensors
 
 CONFIG = {
@@ -41,8 +41,9 @@ CONFIG = {
     "tie_word_embeddings": True,
     "eos_token_id": 0,
 }
-TRAINING = ["objective=sft", "batch=16", "micro_batch=2", "learn.model=4e-3", "save_every=100"]
-TRAINING += ["evaluate_every=250", "optimizer.warmup_steps=40", "optimizer.weight_decay=0.05"]
+TRAINING = ["objective=sft", "batch=16", "micro_batch=4", "learn.model=4e-3", "save_every=100"]
+TRAINING += ["evaluate_every=100", "optimizer.warmup_steps=40", "optimizer.weight_decay=0.05"]
+STEPS = {"lists": 500, "mixed": 800}
 LENGTH, WORDS, FRACTION = 256, 64, 0.389
 
 
@@ -55,7 +56,14 @@ def write_start(folder: Path, text: str) -> None:
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     write_text(folder / "tokenizer_config.json", json.dumps({"chat_template": template}))
     write_text(folder / "config.json", json.dumps(CONFIG))
-    write_tensors(random_model(decoder_config(CONFIG), jax.random.key(0)), folder)
+    config = decoder_config(CONFIG)
+    tensors = dict(random_model(config, jax.random.key(0)).tensors())
+
+    def source(name: str, shape: tuple[int, ...]) -> jax.Array:
+        """Layers start quiet, or their noise would drown the embedding."""
+        return tensors[name] * (0.02 if "out_proj" in name or "down_proj" in name else 1)
+
+    write_tensors(Decoder(config, source, scan_layers=False), folder)
 
 
 def recall_task(tokenizer: Any, pairs: int, rng: random.Random) -> list[list[int]]:
@@ -67,22 +75,28 @@ def recall_task(tokenizer: Any, pairs: int, rng: random.Random) -> list[list[int
     return [list(itertools.chain(*part)) for part in (told, asked)]
 
 
-def write_examples(folder: Path, tokenizer: Any, text: str) -> None:
-    """Three of text to one of recall."""
-    ids, rng = tokenizer.encode(text), random.Random(0)
-    pieces = (tokenizer.decode(ids[n : n + LENGTH - 8]) for n in range(0, len(ids), LENGTH - 8))
-    examples = [["", piece] for piece in pieces if 1 < len(tokenizer.encode(piece)) <= LENGTH]
-    tasks = (recall_task(tokenizer, rng.choice([4, 8, 16, 32]), rng) for _ in examples[::3])
-    examples += [list(map(tokenizer.decode, task)) for task in tasks]
-    rng.shuffle(examples)
-    lines = [
-        json.dumps(
-            {"messages": [{"role": "user", "content": u}, {"role": "assistant", "content": a}]}
-        )
-        for u, a in examples
-    ]
+def write_examples(folder: Path, examples: list[list[str]]) -> None:
+    """Each is a text to read, and one to predict."""
+    random.Random(0).shuffle(examples)
+    roles = "user", "assistant"
+    chats = [[{"role": r, "content": c} for r, c in zip(roles, x, strict=True)] for x in examples]
+    lines = [json.dumps({"messages": chat}) for chat in chats]
     write_text(folder / "held_out.jsonl", "\n".join(lines[:64]))
     write_text(folder / "train.jsonl", "\n".join(lines[64:]))
+
+
+def write_stages(out: Path, tokenizer: Any, text: str) -> None:
+    """Short lists alone come first. Among text, the model is slow to discover recall."""
+    ids, rng = tokenizer.encode(text), random.Random(0)
+
+    def lists(count: int, sizes: list[int]) -> list[list[str]]:
+        tasks = (recall_task(tokenizer, rng.choice(sizes), rng) for _ in range(count))
+        return [list(map(tokenizer.decode, task)) for task in tasks]
+
+    write_examples(out / "lists", lists(5000, [2, 4, 8]))
+    pieces = (tokenizer.decode(ids[n : n + LENGTH - 8]) for n in range(0, len(ids), LENGTH - 8))
+    texts = [["", piece] for piece in pieces if 1 < len(tokenizer.encode(piece)) <= LENGTH]
+    write_examples(out / "mixed", texts + lists(len(texts) // 3, [8, 16, 32]))
 
 
 def recall_accuracy(folder: Path) -> float:
@@ -116,16 +130,18 @@ def main(
     longmemeval: Path,
     squad: Path,
     out: Path = Path("runs/state_rank"),
-    steps: int = 1000,
 ) -> None:
-    if not (out / "train.jsonl").exists():
-        write_start(out / "start", text := training_text(hotpotqa, longmemeval))
-        write_examples(out, jaxmem.load_tokenizer(out / "start"), text)
-    places = {"model": "start", "data.train": "train.jsonl", "data.held_out": "held_out.jsonl"}
-    changes = [*TRAINING, f"steps={steps}", *(f"{k}={out / name}" for k, name in places.items())]
-    model, articles = out / "run/model", write_articles(out / "articles", squad)
+    model, articles = out / "start", write_articles(out / "articles", squad)
+    if not (out / "mixed/train.jsonl").exists():
+        write_start(model, text := training_text(hotpotqa, longmemeval))
+        write_stages(out, jaxmem.load_tokenizer(model), text)
     with show_progress() as report:
-        jaxmem.train(jaxmem.override(jaxmem.Training(), changes), out / "run", report=report)
+        for stage, steps in STEPS.items():
+            data = [f"data.{split}={out / stage / split}.jsonl" for split in ("train", "held_out")]
+            changes = [*TRAINING, f"steps={steps}", f"model={model}", *data]
+            config, run = jaxmem.override(jaxmem.Training(), changes), out / stage / "run"
+            jaxmem.train(config, run, report=report)
+            model = run / "model"
         jaxmem.probe(articles[::2], out / "probe", model=model, report=report)
         recall = {"before": recall_accuracy(model)}
         for select, seed in [("high", 0), ("low", 0), *(("random", seed) for seed in range(5))]:

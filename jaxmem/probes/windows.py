@@ -26,7 +26,7 @@ def as_paths(files: Files) -> list[Path]:
 
 def _is_corpus(path: Path) -> bool:
     with suppress(InputError, StopIteration):
-        return isinstance(next(read_records(path))[1].get("text"), str)
+        return "text" in next(read_records(path))[1]
     return False
 
 
@@ -36,7 +36,7 @@ def _chunks(path: Path) -> Iterator[str]:
         yield from text_chunks(path, _CHARACTERS)
     elif _is_corpus(path):
         for place, fields in read_records(path):
-            yield Record(fields, place, '{"text"}').get("text", str) + "\n"
+            yield Record(fields, place, '{"text"}').optional("text") + "\n"
     else:
         for record in read_file(path):
             assert isinstance(record, Pair | Message)

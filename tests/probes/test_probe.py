@@ -80,9 +80,9 @@ def test_a_file_streams_as_the_tokens_of_its_whole_text(tokenizer, tmp_path, mon
 
 
 def test_a_corpus_in_json_lines_is_its_texts_end_to_end(tokenizer, tmp_path):
-    lines = [json.dumps({"id": n, "text": text}) for n, text in enumerate(TEXT.split("\n"))]
+    lines = [json.dumps({"id": n, "text": text}) for n, text in enumerate(["One.", "Two.", None])]
     (path := tmp_path / "corpus.jsonl").write_text("\n".join(lines))
-    assert list(reader.windows(path, tokenizer, 999)) == [tokenizer.encode(TEXT.strip())]
+    assert list(reader.windows(path, tokenizer, 999)) == [tokenizer.encode("One.\nTwo.")]
 
 
 def test_an_interrupted_probe_resumes_to_the_same_result(hybrid, tmp_path):
