@@ -142,23 +142,27 @@ def main(
             config, run = jaxmem.override(jaxmem.Training(), changes), out / stage / "run"
             jaxmem.train(config, run, report=report)
             model = run / "model"
+        jaxmem.probe(articles[::2], out / "untrained", model=out / "start", report=report)
         jaxmem.probe(articles[::2], out / "probe", model=model, report=report)
-        recall = {"before": recall_accuracy(model)}
-        for select, seed in [("high", 0), ("low", 0), *(("random", seed) for seed in range(5))]:
-            pruned = out / f"{select}{seed}"
-            jaxmem.prune(
-                model,
-                out / "probe",
-                pruned,
-                fraction=FRACTION,
-                select=select,
-                texts=articles[1::2],
-                seed=seed,
-                report=report,
-            )
-            recall[pruned.name] = recall_accuracy(pruned)
-    write_text(out / "recall.json", json.dumps(recall, indent=1))
-    print("Recall:", recall)
+        print(f"before: recall {recall_accuracy(model):.1%}")
+        selections = [("high", 0), ("low", 0), *(("random", seed) for seed in range(5))]
+        for per_layer, (select, seed) in itertools.product([False, True], selections):
+            pruned = out / f"{select}{seed}{'-per-layer' * per_layer}"
+            if not (pruned / "config.json").exists():
+                jaxmem.prune(
+                    model,
+                    out / "probe",
+                    pruned,
+                    fraction=FRACTION,
+                    select=select,
+                    texts=articles[1::2],
+                    settings=jaxmem.Pruning(per_layer=per_layer),
+                    seed=seed,
+                    report=report,
+                )
+            row = read_json(pruned / "prune.json")["after"][select]
+            costs = "perplexity {perplexity:.1f}, {state_bytes} bytes, speed {speedup:.2f}"
+            print(f"{pruned.name}: recall {recall_accuracy(pruned):.1%}, {costs.format(**row)}")
 
 
 if __name__ == "__main__":
