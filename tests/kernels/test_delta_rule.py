@@ -5,8 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmem_kernels import delta_states, gated_delta_rule
+import jaxmem
+from jaxmem.models.sharding import over_mesh
+from jaxmem_kernels import delta_states, gated_delta_rule, using
 from jaxmem_kernels.delta.reference import Steps, recurrence
+from jaxmem_kernels.tpu import Tpu
 from tests.helpers import assert_close
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -129,6 +132,23 @@ def test_the_kernels_work_under_vmap_scan_and_second_order_grad(kernels):
         return jax.jit(jax.grad(lambda *x: (slope(*x)[1] ** 2).sum(), (0, 1)))(arrays, state[0, 0])
 
     assert_close(curvature(kernels), curvature("xla"))
+
+
+@pytest.mark.slow
+def test_a_hybrid_model_calls_the_kernel_under_shard_map(hybrid):
+    calls = []
+
+    class Counting(Tpu):
+        def delta_rule(self, *operands):
+            calls.append(1)
+            return super().delta_rule(*operands)
+
+    model, ids = jaxmem.load_model(hybrid, "float32"), np.arange(24).reshape(2, 1, 12)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:1], (1, 1)), ("data", "model"))
+    with using(Counting(interpret=True)):
+        logits = jax.jit(partial(over_mesh, jaxmem.logits, mesh))(model, ids)
+    assert calls
+    assert_close(logits[:, 0], jaxmem.logits(model, ids[:, 0]))
 
 
 def traced(implementation, sharding=None):
