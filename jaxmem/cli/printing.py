@@ -31,7 +31,8 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
         table.add_column(column, overflow="fold", no_wrap=column == "Agent")
     for row in rows:
         table.add_row(*map(cell, row))
-    _console().print(title, table)
+    _console().print(title, soft_wrap=True)  # a path in it stays whole
+    _console().print(table)
 
 
 def print_demo(demo: "Demo") -> None:

@@ -9,6 +9,7 @@ import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
+from jaxmem.cli.printing import print_table
 from tests import tiny
 
 AGENTS = [
@@ -304,3 +305,8 @@ def test_a_wrong_setting_locks_no_folder_and_new_weights_are_another_run(
     (model / "model.safetensors").write_bytes(b"retrained")
     with pytest.raises(jaxmem.InputError, match="model_sha256"):
         evaluate(["none"])
+
+
+def test_a_long_path_in_a_title_stays_on_one_line(capsys):
+    print_table(path := "/folder" * 40, ["Source"], [])
+    assert capsys.readouterr().out.splitlines()[0] == path
