@@ -126,6 +126,14 @@ def write_bytes(path: Path, data: bytes) -> None:
             partial.unlink()
 
 
+def require_free(folder: Path, marker: str, what: str) -> None:
+    """A folder to write `what` in is empty, or holds an earlier one, with the file `marker`."""
+    require(
+        (folder / marker).exists() or not any(p.name[0] != "." for p in folder.glob("*")),
+        f"{folder} is not empty, and is not an earlier {what}. Choose another folder.",
+    )
+
+
 @contextmanager
 def exclusively(folder: Path, wait: float = 0) -> Iterator[None]:
     """Keeps other writers out, and waits `wait` seconds for one to finish.

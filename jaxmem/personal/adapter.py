@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmem.errors import require
-from jaxmem.host.files import write_text
+from jaxmem.host.files import require_free, write_text
 from jaxmem.host.progress import Report
 from jaxmem.memory import graft
 from jaxmem.memory.chain import quiz
@@ -89,7 +89,4 @@ def export_adapter(
 def check_export(out: Path, max_rank: int | None) -> None:
     require(max_rank is None or max_rank > 0, "max_rank must be 1 or more.")
     require(not out.is_file(), f"{out} is a file. Name a folder for the adapter.")
-    require(
-        (out / _MARKER).exists() or not any(p.name[0] != "." for p in out.glob("*")),
-        f"{out} is not empty, and is not an earlier export. Choose another folder.",
-    )
+    require_free(out, _MARKER, "export")

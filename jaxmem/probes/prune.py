@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmem.errors import InputError, require, require_positive, unknown
-from jaxmem.host.files import exclusively, read_json_object, write_text
+from jaxmem.host.files import exclusively, read_json_object, require_free, write_text
 from jaxmem.host.hub import checkpoint_folder, model_fingerprint
 from jaxmem.host.progress import Report, silent
 from jaxmem.models.checkpoint import load_model
@@ -112,10 +112,7 @@ def prune(
     seed_key(seed)
     heads, base = heads_of(delta_net_of(model)), checkpoint_folder(model, weights=False)
     require(out.resolve() != base.resolve(), f"{out} is the model itself. Choose another folder.")
-    require(
-        (out / _RESULT).exists() or not any(p.name[0] != "." for p in out.glob("*")),
-        f"{out} is not empty, and is not an earlier pruning. Choose another folder.",
-    )
+    require_free(out, _RESULT, "pruning")
     scores, probed = _read_probe(Path(probe).expanduser(), model, settings.alpha)
     orders = -scores, scores, np.random.default_rng(seed).random(len(heads))
     removed = {
