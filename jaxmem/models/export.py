@@ -15,6 +15,13 @@ from jaxmem.models.stored import to_stored
 from jaxmem.parallel.mesh import off_the_mesh
 from jaxmem.parallel.processes import leads
 
+_OPTIONAL_FILES = (
+    "chat_template.jinja",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+
 
 def write_tensors(model: Decoder, folder: Path, keep: bool = True) -> None:
     """Without `keep`, this process only helps another to gather them from a mesh."""
@@ -26,12 +33,11 @@ def write_tensors(model: Decoder, folder: Path, keep: bool = True) -> None:
 def export_model(model: Decoder, base: Path, folder: Path) -> None:
     """Writes `model` with the configuration and tokenizer of the checkpoint in `base`."""
     write_tensors(model, folder, keep=leads())
-    for pattern in TEXT_FILES:
-        for path in folder.glob(pattern):  # of another model, that was exported here before
-            if not (base / path.name).exists():
-                path.unlink()
-        for path in base.glob(pattern):
-            shutil.copyfile(path, folder / path.name)
+    for name in _OPTIONAL_FILES:  # another model may have been exported here before
+        if not (base / name).exists():
+            (folder / name).unlink(missing_ok=True)
+    for path in (path for pattern in TEXT_FILES for path in base.glob(pattern)):
+        shutil.copyfile(path, folder / path.name)
     # transformers 5 reads the first name, and older versions the second.
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), model.embedding[...].dtype.name)
     config = text_settings(read_json_object(base / "config.json")) | dtypes

@@ -101,10 +101,11 @@ def test_a_checkpoint_stays_bfloat16_and_keeps_no_file_of_an_earlier_one(
     (text := tmp_path / "text.txt").write_text(TEXT)
     jaxmem.probe(text, tmp_path / "probe", model=base, settings=jaxmem.Probing(times=(2, 5, 40)))
     (out := tmp_path / "out").mkdir()
-    for name in ("prune.json", "chat_template.jinja"):
+    for name in ("prune.json", "chat_template.jinja", "my_config.json"):
         (out / name).write_text("{}")
     jaxmem.prune(base, tmp_path / "probe", out, fraction=0.25)
     assert (out / "model.safetensors").stat().st_size < (base / "model.safetensors").stat().st_size
+    assert (out / "my_config.json").exists()
     assert jaxmem.load_tokenizer(out).chat_template == jaxmem.load_tokenizer(base).chat_template
 
 
