@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from jaxmem.evaluation.datasets import dataset_builder as dataset_builder
     from jaxmem.evaluation.experiment import read_experiment as read_experiment
     from jaxmem.evaluation.predictions import score as score
+    from jaxmem.evaluation.profiles import Profiling as Profiling
+    from jaxmem.evaluation.profiles import evolve_profile as evolve_profile
     from jaxmem.evaluation.runner import evaluate as evaluate
     from jaxmem.hardware.bench import bench as bench
     from jaxmem.hardware.plan import plan as plan
@@ -48,6 +50,7 @@ _HOMES = {
     "InputError": "errors",
     "Memory": "personal.memory",
     "Probing": "probes.probe",
+    "Profiling": "evaluation.profiles",
     "Pruning": "probes.prune",
     "Question": "data.episodes",
     "Settings": "rollout.agents",
@@ -61,6 +64,7 @@ _HOMES = {
     "compare": "evaluation.compare",
     "dataset_builder": "evaluation.datasets",
     "evaluate": "evaluation.runner",
+    "evolve_profile": "evaluation.profiles",
     "load_model": "models.checkpoint",
     "load_tokenizer": "text.tokenizer",
     "logits": "models.forward",

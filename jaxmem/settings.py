@@ -107,6 +107,13 @@ def override(settings: T, assignments: Iterable[str] = (), file: str | Path | No
     return _replace(settings, values, "")
 
 
+def with_defaults(settings: T, usual: Any, instead: Any) -> T:
+    """Each setting that is still as in `usual` becomes as in `instead`."""
+    now, before = ({key: value for key, _, value in _leaves(x)} for x in (settings, usual))
+    changes = {key: value for key, _, value in _leaves(instead) if now[key] == before[key]}
+    return _replace(settings, changes, "")
+
+
 def _from_file(path: Path, hints: Mapping[str, Any], via: tuple[Path, ...] = ()) -> dict[str, Any]:
     """`extends` names another file, whose values hold where this one has none."""
 

@@ -1,4 +1,4 @@
-"""The commands that measure agents: `eval`, `score` and `compare`."""
+"""The commands that measure agents: `eval`, `score`, `compare`, and `profile` for their users."""
 
 import json as json_module
 from pathlib import Path
@@ -7,13 +7,14 @@ from typing import Annotated, Any
 import tyro
 
 from jaxmem.cli.options import Assignments
+from jaxmem.host.hub import DEFAULT_MODEL
 
 BenchmarkName = Annotated[
     str,
     tyro.conf.arg(
         metavar="BENCHMARK",
-        help="locomo, longmemeval, search, clbench, squad, recall, episodes (your own file), or "
-        "module:factory.",
+        help="locomo, longmemeval, search, clbench, squad, recall, gsm8k, eibench, chronos, "
+        "outbound, episodes (your own file), or module:factory.",
     ),
 ]
 
@@ -40,9 +41,10 @@ def evaluate(
         config: A TOML file of settings, and of any of these arguments.
         data: The benchmark's file. Without it, it is downloaded.
         model: A Hugging Face id or a folder. Without it, SmolLM2-360M-Instruct.
-        agents: Any of none, window, summary, retrieval, linked, notes, text, tmem, weights,
-            hybrid (the default), oracle and module:factory. NAME-control runs it again with a
-            memory of unrelated text, and LABEL=NAME+KEY=VALUE is a variant with its own settings.
+        agents: Any of none, window, summary, retrieval, linked, notes, managed, text, tmem,
+            weights, hybrid (the default), oracle and module:factory. NAME-control runs it again
+            with a memory of unrelated text, and LABEL=NAME+KEY=VALUE is a variant with its own
+            settings.
         control: Give every agent its control.
         limit: Take the first so many episodes. For recall, generate so many.
         max_questions: Sample so many questions from each episode.
@@ -135,3 +137,36 @@ def compare(
     with show_progress() as report:
         results = compare(runs, out, benchmark=benchmark, data=data, settings=set, report=report)
     print_results(results, out)
+
+
+def profile(
+    chat: Annotated[Path, tyro.conf.arg(metavar="FILE")],
+    /,
+    out: Path,
+    speaker: str = "user",
+    model: str = DEFAULT_MODEL,
+    seed: int = 0,
+    set: Assignments = (),
+) -> None:
+    """Evolve a simulated user's profile from a real chat. Run the same command again to resume.
+
+    Args:
+        chat: Messages, in any layout that `learn` reads.
+        out: The JSON file for the profile. Pass it to `eval` or `train` as user.profile.
+        speaker: The name or the role of the person to describe.
+        model: A Hugging Face id or a folder, unless user.model names another.
+        seed: Seeds all sampling.
+    """
+    from jaxmem.evaluation.profiles import Profiling, evolve_profile
+    from jaxmem.host.progress import show_progress
+    from jaxmem.settings import override
+
+    settings = override(Profiling(), set)
+    with show_progress() as report:
+        result = evolve_profile(
+            chat, out, speaker=speaker, model=model, settings=settings, seed=seed, report=report
+        )
+    scores = ", ".join(f"{100 * version['likeness']:.1f}" for version in result["versions"])
+    print(
+        f"{result['profile']}\nF1 with the real turns, by version: {scores}. The best is in {out}."
+    )

@@ -86,6 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "eval": evaluation.evaluate,
                 "score": evaluation.score,
                 "compare": evaluation.compare,
+                "profile": evaluation.profile,
                 "train": train,
                 "probe": probes.probe,
                 "prune": probes.prune,

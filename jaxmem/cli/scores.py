@@ -8,6 +8,8 @@ from jaxmem.cli.printing import print_table
 from jaxmem.evaluation.report import METRIC_NAMES, main_metric
 
 _SCORES = {"f1": "F1", "em": "EM", "contains": "Contains", "judged": "Judged"}
+_SCORES |= {"score": "Score", "anger_score": "Anger", "trust_score": "Trust"}
+_SCORES |= {"flow": "Flow", "interaction": "Interaction"}
 _STAGES = {
     "coverage": "Answers whose words are in some pair",
     "evidence_recall": "Evidence that was retrieved",
@@ -31,11 +33,13 @@ def _parts(scores: dict[str, Any]) -> dict[str, Any]:
 
 def print_results(results: dict[str, Any], out: Path) -> None:
     agents, metric = results["agents"], main_metric(results)
-    others = [k for k in _SCORES if k != metric and any(a[k] is not None for a in agents.values())]
+    others = [
+        k for k in _SCORES if k != metric and any(a.get(k) is not None for a in agents.values())
+    ]
 
     def row(a: dict[str, Any]) -> list[object]:
         costs = _whole(a["prompt_tokens"]), _whole(a["seconds"])
-        return [a["n"], a[metric], _interval(a, metric), *(a[key] for key in others), *costs]
+        return [a["n"], a[metric], _interval(a, metric), *map(a.get, others), *costs]
 
     print_table(
         ", ".join(filter(None, [results["benchmark"], results["data"], results["model"]])),
@@ -86,11 +90,13 @@ def _print_trouble(results: dict[str, Any], metric: str) -> None:
     if results["official"] != metric:
         print("The official score needs a judge: `jaxmem compare` with --set judge.model=MODEL.")
     for failure in results["failures"][:_SHOWN_FAILURES]:
-        outcome = f"scores 0 for {failure['agent']}" if failure["agent"] else "was left out"
+        outcome = f"scores the least for {failure['agent']}" if failure["agent"] else "was left out"
         print(f"{failure['episode']} {outcome}: {failure['error']}")
     if (count := len(results["failures"])) > _SHOWN_FAILURES:
         print(f"results.json lists all {count} failures.")
     _print_judge_failures(sum(agent["judge_failures"] for agent in results["agents"].values()))
+    if count := sum(agent["simulator_failures"] for agent in results["agents"].values()):
+        print(f"The simulator failed in {count} dialogues, left out here. Run this again to retry.")
 
 
 def _print_judge_failures(count: int) -> None:
@@ -100,7 +106,7 @@ def _print_judge_failures(count: int) -> None:
 
 def print_scores(scores: dict[str, Any]) -> None:
     parts = _parts(scores) | {"headline": scores}
-    keys = [key for key in _SCORES if any(part[key] is not None for part in parts.values())]
+    keys = [key for key in _SCORES if any(part.get(key) is not None for part in parts.values())]
     rows = [[name, part["n"], *(part[key] for key in keys)] for name, part in parts.items()]
     print_table("", ["Category", "n", *(_SCORES[key] for key in keys)], rows)
     if scores["unanswered"]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from jaxmem.errors import InputError, require
 from jaxmem.host.records import Record, read_records
@@ -54,6 +55,8 @@ class Task:
     number: int
     cues: tuple[str, ...]
     """What the agent is told before each action. An empty action skips to the next that differs."""
+    progress: Callable[[int, Sequence[str]], Sequence[float]] | None = None
+    """From the task's number and its actions, how far each of them brought it."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,12 @@ class Episode:
     """In place of `turns`."""
     error: str = ""
     """Why its record could not be read. A run reports it, and goes on."""
+    scenario: Any = None
+    """In place of `turns`: a dialogue with a simulated user. Its one question is only its title."""
+
+
+def scenario_episode(name: str, title: str, scenario: Any, category: int = 0) -> Episode:
+    return Episode(name, (), (Question(name, title, "", category),), scenario=scenario)
 
 
 def read_episodes(

@@ -48,6 +48,22 @@ class SearchTool:
         return [self._paragraphs[hit] for hit in self._index.search(queries[-1], self._hits)]
 
 
+@dataclass(frozen=True)
+class _Found:
+    """The share of the evidence that each query is the first to find."""
+
+    tool: SearchTool
+    evidence: tuple[Turn, ...]
+
+    def __call__(self, number: int, queries: Sequence[str]) -> list[float]:
+        missing, shares = set(self.evidence), []
+        for query in queries:
+            found = missing.intersection(self.tool(number, [query]))
+            missing -= found
+            shares.append(len(found) / max(len(set(self.evidence)), 1))
+        return shares
+
+
 def read_search(path: Path, settings: Search) -> list[Episode]:
     """Joins consecutive questions into tasks. Those that are left over make none."""
     singles, size = read_episodes(path, SOURCE.name, _single), settings.objectives
@@ -71,7 +87,8 @@ def _task(number: int, singles: Sequence[Episode], tool: SearchTool, settings: S
     else:
         question = Question(name, _JOINTLY + text, answer, evidence=evidence)
         cues = [text] * settings.turns
-    return Episode(name, (), (question,), task=Task(tool, number, tuple(cues)))
+    task = Task(tool, number, tuple(cues), _Found(tool, evidence))
+    return Episode(name, (), (question,), task=task)
 
 
 def _single(number: int, record: Record) -> Episode:

@@ -24,6 +24,17 @@ class Chunk(NamedTuple):
     pairs: Pairs | None = None
 
 
+class Exchange(NamedTuple):
+    """One step of a dialogue: the agent replies to the newest turns, and then reads them."""
+
+    brief: Tokens
+    """Who it is to be. If this is empty, it does not reply."""
+    evidence: Tokens
+    newest: Tokens
+    turn: Int[Array, "*steps"]
+    heard: Chunk
+
+
 @dataclass(frozen=True)
 class Stream:
     """Its state is the number of spans shown so far."""

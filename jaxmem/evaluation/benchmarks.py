@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from jaxmem.data import clbench, locomo, longmemeval, recall, search, squad
+from jaxmem.data import bundled, clbench, gsm8k, locomo, longmemeval, recall, search, squad
 from jaxmem.data.episodes import Episode, Question, require_unique
 from jaxmem.data.own_episodes import read_own_episodes
 from jaxmem.errors import InputError, require, unknown
@@ -16,7 +16,8 @@ from jaxmem.host.download import Source, fetch
 from jaxmem.host.progress import Report, silent
 from jaxmem.rollout.agents import Answering, Settings
 from jaxmem.settings import imported
-from jaxmem.text.prompts import AT_LENGTH, Prompts
+from jaxmem.text.prompts import AT_LENGTH, REASON, Prompts
+from jaxmem.users import chronos_data, eibench, outbound
 
 Metric = Callable[[str, Question], float]
 
@@ -45,7 +46,9 @@ class Benchmark:
     em: Metric = metrics.squad_exact_match
     checks: judge.Checks = judge.answer_checks
     """What a judge is asked about a prediction. Every verdict must be yes."""
-    official: Literal["f1", "judged"] = "f1"
+    official: Literal["f1", "judged", "score"] = "f1"
+    """`score` is that of a dialogue, which its scenario gives."""
+    lowest_score: float = 0.0
     categories: Mapping[int, str] = field(default_factory=dict)
     apart: tuple[int, ...] = ()
     """Categories that are reported, but left out of the headline."""
@@ -63,6 +66,10 @@ class Benchmark:
     """Shown beside its scores."""
     under_clbench_licence: bool = False
     """Agents that write weights need the user's permission."""
+
+    @property
+    def converses(self) -> bool:
+        return self.official == "score"
 
     def request(
         self,
@@ -108,6 +115,17 @@ def _recall(request: Request) -> list[Episode]:
     return [recall.recall_episode(request.settings.recall, request.seed, n) for n in numbers]
 
 
+def _chronos(request: Request) -> list[Episode]:
+    settings = request.settings.chronos
+    if request.data:
+        return chronos_data.read_chronos(request.data, settings)
+    return chronos_data.generate_chronos(settings, request.seed, request.limit)
+
+
+_NOT_PUBLISHED = (
+    "The simulator's prompts are ours, and without --data so are the scenarios, which are "
+    "model-written. This is not the published benchmark's score."
+)
 _BENCHMARKS = (
     Benchmark(
         "locomo",
@@ -167,6 +185,41 @@ _BENCHMARKS = (
         apart=(recall.NEVER_TAUGHT, recall.GENERAL),
         even_sample=True,
         context_spans=recall.WRITE,
+    ),
+    Benchmark(
+        "gsm8k",
+        lambda r: gsm8k.read_gsm8k(r.file),
+        gsm8k.solved,
+        gsm8k.solved,
+        settings=Settings(
+            answering=Answering(max_tokens=256), prompts=Prompts(read=REASON, recall=REASON)
+        ),
+        source=lambda _: gsm8k.SOURCE,
+        caveat="F1 and exact match are both the share of right final numbers.",
+    ),
+    Benchmark(
+        "eibench",
+        lambda r: eibench.read_eibench(r.data or bundled.scenarios("eibench")),
+        f1=None,
+        official="score",
+        lowest_score=-1.0,
+        categories=eibench.SCENES,
+        caveat=f"This score runs from -100 to 100. {_NOT_PUBLISHED}",
+    ),
+    Benchmark(
+        "chronos",
+        _chronos,
+        f1=None,
+        official="score",
+        categories=chronos_data.BRANCHES,
+        caveat=_NOT_PUBLISHED,
+    ),
+    Benchmark(
+        "outbound",
+        lambda r: outbound.read_outbound(r.data or bundled.scenarios("outbound")),
+        f1=None,
+        official="score",
+        caveat=_NOT_PUBLISHED,
     ),
     Benchmark("episodes", lambda r: read_own_episodes(r.file)),
 )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
 from jaxmem.evaluation.experiment import settings_for
-from jaxmem.evaluation.predictions import judged, scored
+from jaxmem.evaluation.predictions import judged, require_answers, scored
 from jaxmem.evaluation.run_folder import RunFolder
 from jaxmem.evaluation.scoring import Row, standings
 from jaxmem.host.files import read_json_object, sha256
@@ -68,6 +68,7 @@ def compare(
         for label, costs in results["agents"].items()
     ]
     if files or chosen.judge.model:
+        require_answers(found)
         config = headers[0]["config"] if headers else {}
         limit = config.get("limit") if found.name == "recall" else None
         request = found.request(data, chosen, config.get("seed", 0), limit, report)
@@ -127,8 +128,8 @@ def _values(headers: Sequence[dict[str, Any]], key: str) -> set[Any]:
 
 
 def _settings(benchmark: Benchmark, config: dict[str, Any], changes: Sequence[str]) -> Settings:
-    # A judge is never taken from a stored run: the key would go to whatever address that names.
-    parts = set(OF_THE_RUN) - {"judge"}
+    # A server is never taken from a stored run: the key would go to whatever address that names.
+    parts = set(OF_THE_RUN) - {"judge", "user"}
     inherited = as_assignments({k: v for k, v in config.items() if k.split(".")[0] in parts})
     return settings_for(benchmark, [*inherited, *changes])
 
@@ -148,8 +149,9 @@ def _shared_ids(entries: Sequence[_Entry]) -> list[str]:
     require(bool(shared), "The sources have no question in common.")
     for entry in entries:
         for id_ in shared:
+            label = "question" if "score" in first.rows[id_] else "answer"  # a dialogue has none
             require(
-                entry.rows[id_]["answer"] == first.rows[id_]["answer"],
+                entry.rows[id_][label] == first.rows[id_][label],
                 f"{id_} is another question in {entry.source} than in {first.source}.",
             )
     if (most := max(len(entry.rows) for entry in entries)) > len(shared):

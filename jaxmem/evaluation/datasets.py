@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from jaxmem.data.episodes import Episode
+from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.experiment import settings_for
 from jaxmem.host.files import digest, sha256
@@ -84,6 +85,7 @@ def dataset_builder(
 ) -> tfds.core.DatasetBuilder:
     """Call `download_and_prepare()`, then `as_data_source("test")`. Text comes back as bytes."""
     found = find_benchmark(benchmark)
+    require(not found.converses, f"{found.name} is played, and has no fixed turns to store.")
     request = found.request(data, settings_for(found, settings), seed, limit)
     chosen = [describe(getattr(request.settings, part)) for part in OF_THE_RUN]
     # TFDS reuses a folder by its name, so the name holds all that the episodes depend on.

@@ -95,6 +95,9 @@ def _seconds(
             written *= extraction.pairs // 2 + 1
     if reading.summary:
         rest += steps * read(1, 1, 0, context, reading.summary.tokens)
+    if managing := reading.managing:
+        prompt, edits = context + managing.shown * managing.note_tokens, managing.edits
+        rest += steps * read(1, 1, HEAD_TOKENS, prompt, edits * managing.note_tokens)
     if reading.rule:
         rest += clock(2 * written)
     if isinstance(source, Task):
@@ -122,6 +125,11 @@ def estimate(plan: Plan) -> dict[str, Any]:
         reading, seconds, most = agent.reading, 0.0, 1
         for episode in sample:
             material = material_for(entrant, episode)
+            if episode.scenario:  # as long as a task, with a reply of each side in every round
+                rounds, tokens = plan.settings.dialogue.rounds, plan.settings.dialogue.reply_tokens
+                material = material._replace(source=[Turn("word " * tokens)] * 2 * rounds)
+                turn = clock(HEAD_TOKENS + reading.shape.context_budget) + tokens * clock(1)
+                seconds, total = seconds + scale * rounds * turn, total + 2 * scale * rounds * turn
             questions = sum(len(parts) for _, parts in material.questions)
             extracting, rest = _seconds(agent, material.source, questions, tokenizer, clock)
             seconds, most = seconds + scale * (extracting + rest), max(most, questions)

@@ -99,13 +99,13 @@ def _local_verdict(name: str) -> Verdict:
     return verdict
 
 
-def require_judge(endpoint: Endpoint) -> None:
+def require_usable(endpoint: Endpoint, role: str = "judge") -> None:
     """Tries it, so that a wrong name or key is not found only after hours of reading."""
     if endpoint.url:
         try:
             endpoint.complete("Reply with yes.", endpoint.max_tokens)
         except EndpointError as error:
-            raise InputError(f"The judge cannot be used. {error}") from error
+            raise InputError(f"The {role} cannot be used. {error}") from error
     elif endpoint.model:
         load_config(endpoint.model)
 

@@ -151,13 +151,7 @@ class Panel:
         answers = iter(
             reader.ask(known, [q for _, parts in material.questions for q in parts], report)
         )
-        writes = known.steps.write
-        costs = {
-            "seconds": seconds + known.seconds + time.monotonic() - began,
-            "pairs": len(known.notes),
-            "rejected_writes": int(writes.rejected.sum()) if writes else 0,
-            "evicted_slots": int(writes.stats.evicted.sum()) if writes else 0,
-        }
+        costs = {"seconds": seconds + known.seconds + time.monotonic() - began} | write_costs(known)
         had = known.turns, known.notes, known.actions, known.summary
         asked = (parts for _, parts in material.questions)
         return [Outcome([next(answers) for _ in parts], *had) for parts in asked], costs
@@ -206,7 +200,7 @@ class Panel:
         return found.pairs, found.seconds
 
     def text_agent(self, agent: Agent, report: Report) -> TextAgent:
-        needs = agent.reading.rule, agent.reading.extraction, agent.prompts
+        needs = agent.reading.rule, agent.reading.extraction, agent.reading.managing, agent.prompts
         if needs not in self._prepared:
             report("preparing", 0, 1)
             params = prepare_once(agent, self.model, self.tokenizer, self.seed, self.fingerprint)
@@ -218,6 +212,15 @@ class Panel:
         rules = list(dict.fromkeys([None, *(rule for rule, *_ in self._prepared)]))
         described = describe_reading(agent.reading), describe(agent.prompts)
         return scratch / f"{digest(rules.index(agent.reading.rule), described)}.safetensors"
+
+
+def write_costs(known: Recollection) -> dict[str, float]:
+    writes = known.steps.write
+    return {
+        "pairs": len(known.notes),
+        "rejected_writes": int(writes.rejected.sum()) if writes else 0,
+        "evicted_slots": int(writes.stats.evicted.sum()) if writes else 0,
+    }
 
 
 def _extractor(agent: Agent) -> Agent:

@@ -17,6 +17,7 @@ from jaxmem.evaluation.entrants import Entrant, make_entrants
 from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.panel import shares_pairs
 from jaxmem.evaluation.sizes import fitted, layer_weights, with_batches
+from jaxmem.host.endpoint import CONNECTION_KEYS
 from jaxmem.host.files import sha256
 from jaxmem.host.hub import model_fingerprint
 from jaxmem.host.progress import Report
@@ -30,7 +31,7 @@ from jaxmem.settings import identify
 MAY_CHANGE = (
     *("model", "versions", "longmemeval.histories"),  # the hashes stand for the first and the last
     *("episode_batch", "extraction.batch", "answering.batch", *MESH_KEYS),
-    *("judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens"),
+    *(f"{who}.{key}" for who in ("judge", "user") for key in CONNECTION_KEYS),
 )
 """When a run is resumed."""
 
@@ -64,7 +65,8 @@ class Plan:
             agent, episodes = entrant.agent, self.sound_episodes
             readings = sum(entrant.readings(episode) for episode in episodes)
             # A shared extraction already fills a batch with its spans.
-            samples = episodes[0].task or (agent.reading.consolidates and not shares_pairs(agent))
+            acts = episodes[0].task or episodes[0].scenario
+            samples = acts or (agent.reading.consolidates and not shares_pairs(agent))
             most = math.ceil(readings / rows) if samples else 1
             agent = fitted(with_batches(agent, (most, math.inf, math.inf)), config, itemsize, limit)
             return entrant._replace(agent=replace(agent, episode_batch=agent.episode_batch * rows))

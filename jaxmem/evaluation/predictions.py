@@ -9,7 +9,7 @@ from jaxmem.data.episodes import Question
 from jaxmem.errors import require, unknown
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.experiment import settings_for
-from jaxmem.evaluation.judge import Judge, require_judge
+from jaxmem.evaluation.judge import Judge, require_usable
 from jaxmem.evaluation.scoring import Row, judged_rows, scored_row, summarise
 from jaxmem.host.cache import cache_folder
 from jaxmem.host.files import digest
@@ -40,7 +40,7 @@ def score(
         What a run's results hold of an agent's scores, and in `scores` each prediction's own F1
         (0 to 1), or its verdict where there is no F1.
     """
-    found = find_benchmark(benchmark)
+    require_answers(found := find_benchmark(benchmark))
     request = found.request(data, settings_for(found, settings), seed, limit, report)
     require(
         bool(found.f1 or request.settings.judge.model),
@@ -54,6 +54,13 @@ def score(
         "caveat": found.caveat,
         "scores": {row["id"]: row["f1" if found.f1 else "judged"] for row in rows},
     }
+
+
+def require_answers(benchmark: Benchmark) -> None:
+    require(
+        not benchmark.converses,
+        f"{benchmark.name} is scored while it is played, not afterwards. Run `jaxmem eval`.",
+    )
 
 
 def scored(
@@ -91,7 +98,7 @@ def judged(
     """With no judge, the rows as they are. Verdicts are kept only until all are in."""
     if not (endpoint := request.settings.judge).model:
         return rows
-    require_judge(endpoint)
+    require_usable(endpoint)
     judge = Judge(endpoint, cache_folder() / "verdicts" / digest(rows))
     rows = judged_rows(benchmark, rows, questions, judge, report)
     if all(row["judged"] is not None for row in rows):  # a server's model may change

@@ -4,11 +4,13 @@ from typing import Any
 
 from jaxmem.host.pages import as_image, render_page
 
-METRIC_NAMES = {"f1": "F1", "judged": "Judged right"}
+METRIC_NAMES = {"f1": "F1", "judged": "Judged right", "score": "Score"}
 
 
 def main_metric(results: dict[str, Any]) -> str:
     """The official one, if it was measured."""
+    if results["official"] == "score":
+        return "score"
     judged = any(agent["judged"] is not None for agent in results["agents"].values())
     return "judged" if results["official"] == "judged" and judged else "f1"
 
@@ -32,7 +34,7 @@ def _plot(agents: dict[str, Any], metric: str) -> str:
     scores.invert_yaxis()
     titles = f"{METRIC_NAMES[metric]}, with its 95% interval", "Prompt tokens", "Seconds"
     for axes, title in zip(figure.axes, titles, strict=True):
-        axes.set(xlabel=title, xlim=(0, None))
+        axes.set(xlabel=title, xlim=(min(axes.dataLim.xmin * 1.05, 0), None))
         axes.spines[["top", "right"]].set_visible(False)
     return as_image(figure)
 

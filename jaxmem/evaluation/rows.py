@@ -40,7 +40,7 @@ def marked_row(benchmark: Benchmark, entrant: Entrant, question: Question, outco
     if entrant.agent.evidence and question.evidence:
         found = {turn for answer in answers for turn in answer.sources}
         row["evidence_recall"] = len(found & {*question.evidence}) / len({*question.evidence})
-    if entrant.agent.reading.extraction:
+    if entrant.agent.reading.takes_notes:
         drawn = [note for note in outcome.notes if outcome.turns[note.turn] in question.evidence]
         holding = [n for n in outcome.notes if share_held(benchmark, _lines([n]), question)]
         row["extracted"] = _lines(list(dict.fromkeys(drawn + holding))[:_SHOWN_PAIRS])
@@ -52,4 +52,4 @@ def marked_row(benchmark: Benchmark, entrant: Entrant, question: Question, outco
 
 
 def _lines(notes: Sequence[Note]) -> list[str]:
-    return [f"{note.question} {note.answer}" for note in notes]
+    return [note.text for note in notes]

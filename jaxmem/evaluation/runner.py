@@ -12,7 +12,7 @@ import jax
 from jaxmem.errors import InputError
 from jaxmem.evaluation.benchmarks import Benchmark
 from jaxmem.evaluation.estimate import estimate
-from jaxmem.evaluation.judge import Judge, require_judge
+from jaxmem.evaluation.judge import Judge, require_usable
 from jaxmem.evaluation.parts import Part, run_parts
 from jaxmem.evaluation.plan import MAY_CHANGE, Plan, make_plan
 from jaxmem.evaluation.run_folder import RunFolder
@@ -25,6 +25,7 @@ from jaxmem.parallel.processes import as_one_run, from_all, from_leader
 from jaxmem.rollout.agents import Agent, Settings
 
 _TOTALS = ("seconds", "pairs", "rejected_writes", "evicted_slots")
+_TRIED_AGAIN = ("failed", "judge_failures", "simulator_failures")
 _log = logging.getLogger(__name__)
 
 
@@ -80,7 +81,7 @@ def evaluate(
             _log.warning(message)
         from_leader(lambda: stack.enter_context(exclusively(folder.scratch)))
         try:
-            from_leader(lambda: require_judge(plan.settings.judge))
+            from_leader(lambda: require_usable(plan.settings.judge))
             parts = run_parts(plan, header["config"]["model_sha256"], folder.scratch, report)
             if all("error" in part for part in parts):
                 raise InputError(f"No episode could be run. {parts[0]['error']}")
@@ -89,7 +90,7 @@ def evaluate(
             raise
         results = from_leader(lambda: _finish(plan, folder, header, parts, report))
         stack.close()
-        if not any(one["failed"] or one["judge_failures"] for one in results["agents"].values()):
+        if not any(one[name] for one in results["agents"].values() for name in _TRIED_AGAIN):
             shutil.rmtree(folder.scratch)
     return results
 
@@ -98,7 +99,7 @@ def _finish(
     plan: Plan, folder: RunFolder, header: dict[str, Any], parts: Sequence[Part], report: Report
 ) -> dict[str, Any]:
     rows = [row for part in parts for row in part["predictions"]]
-    if plan.settings.judge.model:
+    if plan.settings.judge.model and not plan.benchmark.converses:
         judge = Judge(plan.settings.judge, folder.scratch / "verdicts")
         questions = {q.id: q for episode in plan.episodes for q in episode.questions}
         rows = judged_rows(plan.benchmark, rows, questions, judge, report)

@@ -16,8 +16,9 @@ from jaxmem.host.progress import Report
 Row = dict[str, Any]
 """A line of `predictions.jsonl`."""
 
-_COMPARED = ("f1", "em", "tmem_f1", "tmem_em", "judged")
+_COMPARED = ("f1", "em", "tmem_f1", "tmem_em", "judged", "score")
 _MEANS = (*_COMPARED, "contains")
+_OF_DIALOGUES = ("anger_score", "trust_score", "flow", "interaction")
 _RESAMPLES = 2000
 _FEWEST = 10  # questions; a bootstrap of fewer is far too sure of itself
 _SUMS = ("f1_sum", "em_sum")
@@ -115,7 +116,8 @@ def _by_part(
 def summarise(benchmark: Benchmark, rows: Sequence[Row]) -> dict[str, Any]:
     def scores(part: Sequence[Row]) -> dict[str, Any]:
         sums = {name: float(np.mean(found)) for name in _SUMS if (found := values(part, name))}
-        return _with_intervals(part) | {name: percent(values(part, name)) for name in _MEANS} | sums
+        means = (*_MEANS, *(name for name in _OF_DIALOGUES if values(part, name)))
+        return _with_intervals(part) | {name: percent(values(part, name)) for name in means} | sums
 
     top, lengths = headline(benchmark, rows), values(rows, "prompt_tokens")
     return _by_part(benchmark, rows, scores) | {
@@ -124,6 +126,7 @@ def summarise(benchmark: Benchmark, rows: Sequence[Row]) -> dict[str, Any]:
         "prompt_tokens": float(np.mean(lengths)) if lengths else None,
         "failed": sum("error" in row for row in rows),
         "judge_failures": sum(row.get("judged", 0) is None for row in rows),
+        "simulator_failures": sum("simulator_failure" in row for row in rows),
     }
 
 

@@ -10,6 +10,8 @@ from jaxmem.errors import InputError, require, require_positive
 _BUSY = (408, 409, 429, 500, 502, 503, 504)
 _REFUSED = (401, 403, 404, 405)
 _LONGEST_WAIT = 120  # seconds
+CONNECTION_KEYS = ("key_variable", "timeout", "retries", "max_tokens")
+"""These may change when a run is resumed."""
 
 
 class EndpointError(Exception):
@@ -44,7 +46,7 @@ class Endpoint:
             )
             require(bool(self.model), f"model must name a model on {urlsplit(self.url).netloc}.")
 
-    def complete(self, text: str, max_tokens: int) -> str:
+    def complete(self, text: str, max_tokens: int, temperature: float = 0) -> str:
         """The reply to one message. A busy or silent server is asked again, after Retry-After.
 
         Raises:
@@ -73,7 +75,7 @@ class Endpoint:
                     session.mount(scheme, HTTPAdapter(max_retries=retry))
                 response = session.post(
                     f"{self.url.rstrip('/').removesuffix('/chat/completions')}/chat/completions",
-                    json=body | {"temperature": 0, "max_tokens": max_tokens},
+                    json=body | {"temperature": temperature, "max_tokens": max_tokens},
                     headers={"Authorization": f"Bearer {key}"} if key else {},
                     timeout=self.timeout,
                     allow_redirects=False,

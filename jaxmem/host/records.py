@@ -1,6 +1,7 @@
 """JSON and JSON Lines as a stream of records that know their place, in bounded memory."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -143,6 +144,19 @@ class Record(NamedTuple):
         """A field that must not be blank. A number counts as text."""
         value = str(self.get(key, str, int, float))
         require(bool(value.strip()), f"{self.place}: the {key} is empty.")
+        return value
+
+    def number(self, key: str, least: float, most: float, *, whole: bool = False) -> float:
+        """A number in quotes counts too."""
+        written = self.get(key, float, int, str)
+        try:
+            value = float(written)
+        except (ValueError, OverflowError):
+            value = math.nan
+        require(
+            least <= value <= most and (value.is_integer() or not whole),
+            f"{self.place}: {key!r} must be a {'whole ' * whole}number from {least:g} to {most:g}.",
+        )
         return value
 
     def optional(self, key: str) -> str:

@@ -1,9 +1,10 @@
 """Several processes that run the same command. The first one, the leader, writes the results."""
 
 import json
+import math
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -75,6 +76,21 @@ def from_all(work: Callable[[], Iterable[T]]) -> list[T]:
             told.add_note(_TOLD)
             raise told
     return [value for reply in replies for value in reply["found"]]
+
+
+def arrays_from_all(trees: Sequence[T]) -> list[T]:
+    """Every process's pytrees of numpy arrays, in order. They may differ in their shapes alone."""
+    structure, rows = jax.tree.structure(trees[0]), list(map(jax.tree.leaves, trees))
+    shapes = from_all(lambda: [[x.shape for x in row] for row in rows])
+
+    def exchanged(arrays: Sequence[np.ndarray], sizes: Sequence[list[int]]) -> list[np.ndarray]:
+        counts = list(map(math.prod, sizes))
+        mine = np.stack([np.pad(x.ravel(), (0, max(counts) - x.size)) for x in arrays])
+        every = process_allgather(mine, tiled=True)
+        return [x[:n].reshape(size) for x, n, size in zip(every, counts, sizes, strict=True)]
+
+    columns = map(exchanged, zip(*rows, strict=True), zip(*shapes, strict=True))
+    return [jax.tree.unflatten(structure, row) for row in zip(*columns, strict=True)]
 
 
 def reached_all(error: Exception) -> bool:

@@ -25,8 +25,10 @@ from jaxmem.memory.sgd import Sgd
 from jaxmem.parallel.mesh import MeshSettings
 from jaxmem.rollout.composing import Acting, Summarising
 from jaxmem.rollout.extraction import Extraction
+from jaxmem.rollout.managing import Managing
 from jaxmem.sampling.sampler import GREEDY, Sampler
 from jaxmem.text.prompts import Prompts
+from jaxmem.users.settings import Chronos, Dialogue, User
 
 RuleName = Literal["graft", "ridge", "sgd"]
 
@@ -41,10 +43,13 @@ class Answering:
     """The most turns, and the most pairs, that retrieval gives a question."""
     evidence_tokens: int = 320
     """The room for them in its prompt."""
+    flow: float = 0.0
+    """Decode by flow among the tokens that hold this much probability. 0 uses the sampler."""
 
     def __post_init__(self) -> None:
         require_positive(self, "max_tokens", "batch", "hits")
         require(self.evidence_tokens >= 16, "evidence_tokens must be 16 or more.")
+        require(0 <= self.flow <= 1, "flow must be from 0 to 1.")
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class Settings:
     supervision: Literal["pairs", "summary", "text"] = "pairs"
     """What `tmem` writes."""
     summary: Summarising = field(default_factory=Summarising)
+    managing: Managing = field(default_factory=Managing)
     acting: Acting = field(default_factory=Acting)
     answering: Answering = field(default_factory=Answering)
     prompts: Prompts = field(default_factory=Prompts)
@@ -81,6 +87,9 @@ class Settings:
     longmemeval: LongMemEval = field(default_factory=LongMemEval)
     search: Search = field(default_factory=Search)
     clbench: ClBench = field(default_factory=ClBench)
+    chronos: Chronos = field(default_factory=Chronos)
+    dialogue: Dialogue = field(default_factory=Dialogue)
+    user: User = field(default_factory=User)
     judge: Endpoint = field(default_factory=Endpoint)
     mesh: MeshSettings = field(default_factory=MeshSettings)
 
@@ -98,7 +107,10 @@ class Settings:
         return getattr(self, self.rule)
 
 
-OF_THE_RUN = ("recall", "squad", "longmemeval", "search", "clbench", "judge", "mesh")
+OF_THE_RUN = (
+    *("recall", "squad", "longmemeval", "search", "clbench", "chronos"),
+    *("dialogue", "user", "judge", "mesh"),
+)
 """The settings that belong to an evaluation as a whole, and not to an agent."""
 
 
@@ -117,11 +129,17 @@ class Reading:
     summary: Summarising | None = None
     """In place of `extraction`. It is kept as text, unless there is a rule to write it."""
     acting: Acting = field(default_factory=Acting)
+    managing: Managing | None = None
+    """In place of both."""
 
     @property
     def consolidates(self) -> bool:
         """If not, a full context drops its oldest text."""
-        return bool(self.extraction or self.summary or self.rule)
+        return bool(self.extraction or self.summary or self.managing or self.rule)
+
+    @property
+    def takes_notes(self) -> bool:
+        return bool(self.extraction or self.managing)
 
     @property
     def question_aware(self) -> bool:
@@ -178,6 +196,7 @@ def make_agent(name: str, settings: Settings | None = None, rule: WriteRule | No
         "retrieval": replace(base, evidence=("turns",)),
         "linked": replace(base, reading=extracts, evidence=("linked",)),
         "notes": replace(base, reading=extracts, evidence=("pairs",)),
+        "managed": replace(base, reading=replace(skims, managing=s.managing), evidence=("pairs",)),
         "text": replace(base, reading=extracts, evidence=("pairs", "turns")),
         "tmem": replace(base, reading=as_published, shows_context=True),
         "weights": replace(base, reading=writes),

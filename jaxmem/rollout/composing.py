@@ -1,4 +1,4 @@
-"""Free text that the agent writes inside the scan: a summary, or an action."""
+"""Free text that the agent writes inside the scan: a summary, an action or a reply."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from jaxmem.models.fast_weights import FastWeights
 from jaxmem.rollout.extraction import Action
 from jaxmem.sampling.constraints import StopAt
 from jaxmem.sampling.decode import generate, prefill
+from jaxmem.sampling.form import Form
 from jaxmem.sampling.sampler import GREEDY, Sampler
 from jaxmem.text.template import Template
 from jaxmem.tokens import Tokens
@@ -43,15 +44,16 @@ class Acting:
 
 class Composer(NamedTuple):
     template: Template
-    stop: StopAt
+    constraint: StopAt | Form
 
 
 def compose(
-    settings: Summarising | Acting,
     composer: Composer,
     model: Decoder,
     fast_weights: FastWeights,
     key: Array,
+    max_tokens: int,
+    sampler: Sampler,
     **slots: Tokens,
 ) -> tuple[Tokens, Action]:
     """One text, without the token that ended it."""
@@ -60,11 +62,11 @@ def compose(
         model,
         prompts,
         key,
-        max_tokens=settings.tokens,
-        constraint=composer.stop,
-        sampler=settings.sampler,
+        max_tokens=max_tokens,
+        constraint=composer.constraint,
+        sampler=sampler,
         fast_weights=fast_weights,
         prefix=prefill(model, composer.template.head, fast_weights),
     )
     ids, mask = take(generation.tokens, 0)
-    return Tokens(ids, mask & ~composer.stop.stops[ids]), Action(prompts, generation)
+    return Tokens(ids, mask & ~composer.constraint.stops[ids]), Action(prompts, generation)

@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from einops import rearrange
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from jaxmem.batching import run_if, select, take
 from jaxmem.envs.base import Cue, Observation, Spans
+from jaxmem.envs.stream import Exchange
 from jaxmem.memory.rows import Lesson, Pairs, make_lesson, text_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport, write
 from jaxmem.rollout.agents import Agent, Reading
 from jaxmem.rollout.composing import compose
 from jaxmem.rollout.extraction import Action, extract, with_newest
+from jaxmem.rollout.managing import Edits, Notebook, manage
 from jaxmem.rollout.params import Params
 from jaxmem.sampling.decode import generate, prefill
+from jaxmem.sampling.flow import Guide
 from jaxmem.tokens import Tokens, join
 
 
@@ -38,6 +41,7 @@ class State(NamedTuple):
     key: Array
     actions: Tokens
     """A row for each turn of a task."""
+    notebook: Notebook | None = None
 
 
 class Step(NamedTuple):
@@ -51,13 +55,21 @@ class Step(NamedTuple):
     action: Action | None = None
     text: Tokens | None = None
     """What is written where there are no pairs: a summary, or the context itself."""
+    last_span: Int[Array, ""] | None = None
+    """The number of the last span that it consolidated."""
+    edit: Action | None = None
+    edits: Edits | None = None
+    valid: Bool[Array, "edits"] | None = None
 
 
 class Trajectory(NamedTuple):
     steps: Step
-    answers: Action
+    answers: Action | None
+    """A dialogue has none."""
     prefix: Tokens
     """What the answers' prompts follow."""
+    target: Action | None = None
+    """The right answers, as if they had been sampled, for an objective on their likelihood."""
 
 
 def start(
@@ -85,14 +97,17 @@ def start(
         memory=reading.rule.init(params.model, params.rule) if reading.rule else MemoryState({}),
         key=key,
         actions=actions,
+        notebook=Notebook.empty(reading.managing) if reading.managing else None,
     )
 
 
 def step(reading: Reading, params: Params, state: State, inputs: Any) -> tuple[State, Step]:
     """Act and observe. If the context would overflow, consolidate it and clear it."""
-    state, action = (
-        _act(reading, params, state, inputs) if isinstance(inputs, Cue) else (state, None)
-    )
+    action = None
+    if isinstance(inputs, Cue):
+        state, action = _act(reading, params, state, inputs)
+    elif isinstance(inputs, Exchange):
+        action, inputs = _reply(reading, params, state, inputs), inputs.heard
     environment, seen = reading.environment.step(state.environment, inputs, state.actions)
     if isinstance(inputs, Cue) and reading.shape.spans == 1:
         state, seen = _as_one_span(state, seen)
@@ -109,8 +124,9 @@ def step(reading: Reading, params: Params, state: State, inputs: Any) -> tuple[S
 def _consolidate(
     reading: Reading, params: Params, state: State, triggered: Bool[Array, ""]
 ) -> tuple[State, Step]:
-    """Turns the context into pairs or a summary, and writes those, or the text, into Δ."""
-    record, earlier, memory = Step(triggered), state.earlier, state.memory
+    """Turns the context into pairs, a summary or edits, and writes what the rule takes into Δ."""
+    last_span = jnp.where(state.context.real & triggered, state.context.numbers, 0).max()
+    record, earlier, memory = Step(triggered, last_span=last_span), state.earlier, state.memory
     if reading.extraction:
         assert params.extractor is not None
         pairs, action = run_if(triggered, partial(_extract, reading, params), state)
@@ -121,6 +137,10 @@ def _consolidate(
         record = record._replace(summary=action, text=summary)
         if reading.memory_tokens:
             earlier = select(summary.length > 0, summary, earlier)
+    elif reading.managing:
+        notebook, action, edits, valid = run_if(triggered, partial(_edit, reading, params), state)
+        record = record._replace(edit=action, edits=edits, valid=valid)
+        state = state._replace(notebook=select(triggered, notebook, state.notebook))
     else:
         record = record._replace(text=_context_text(reading, state).where(triggered))
 
@@ -144,12 +164,11 @@ def _act(reading: Reading, params: Params, state: State, cue: Cue) -> tuple[Stat
     taken = state.actions.length > 0
 
     def sample(state: State) -> tuple[Tokens, Action]:
-        return compose(
-            reading.acting,
-            params.actor,
-            params.model,
-            state.memory.fast_weights if reading.acting.under_fast_weights else {},
-            jax.random.fold_in(jax.random.fold_in(state.key, 2), cue.turn),
+        return _sample_action(
+            reading,
+            params,
+            state,
+            cue.turn,
             notes=_in_view(reading, params, state),
             actions=join(state.actions, params.newline).where(taken).flatten(),
             task=cue.text,
@@ -160,14 +179,41 @@ def _act(reading: Reading, params: Params, state: State, cue: Cue) -> tuple[Stat
     return state._replace(actions=actions), action
 
 
+def _reply(reading: Reading, params: Params, state: State, exchange: Exchange) -> Action:
+    def sample(state: State) -> Action:
+        notes = join(exchange.evidence, _in_view(reading, params, state))
+        slots = {"brief": exchange.brief, "notes": notes, "newest": exchange.newest}
+        return _sample_action(reading, params, state, exchange.turn, **slots)[1]
+
+    return run_if(exchange.brief.length > 0, sample, state)
+
+
+def _sample_action(
+    reading: Reading, params: Params, state: State, turn: Array, **slots: Tokens
+) -> tuple[Tokens, Action]:
+    acting, key = reading.acting, jax.random.fold_in(jax.random.fold_in(state.key, 2), turn)
+    delta = state.memory.fast_weights if acting.under_fast_weights else {}
+    return compose(params.actor, params.model, delta, key, acting.tokens, acting.sampler, **slots)
+
+
+def _edit(reading: Reading, params: Params, state: State) -> tuple[Notebook, Action, Edits, Array]:
+    assert reading.managing and params.manager and state.notebook
+    text = _context_text(reading, state)
+    key = jax.random.fold_in(jax.random.fold_in(state.key, 4), state.context.numbers[0])
+    return manage(
+        reading.managing, params.manager, params.model, state.notebook, text, params.newline, key
+    )
+
+
 def _summarise(reading: Reading, params: Params, state: State) -> tuple[Tokens, Action]:
     assert reading.summary is not None
     return compose(
-        reading.summary,
         params.summariser,
         params.model,
         state.memory.fast_weights,
         jax.random.fold_in(jax.random.fold_in(state.key, 3), state.context.numbers[0]),
+        reading.summary.tokens,
+        reading.summary.sampler,
         task=state.task,
         earlier=state.earlier,
         span=_context_text(reading, state),
@@ -254,7 +300,15 @@ def answer(
         numbers: each question's number, which seeds its sample. The default counts from 0.
     """
     model, delta = params.model, state.memory.fast_weights
-    prompts = params.template.fill(notes=evidence, question=questions).where(questions.length > 0)
+
+    def asking(*after: Tokens) -> Tokens:
+        filled = params.template.fill(notes=evidence, question=join(questions, *after))
+        return filled.where(questions.length > 0)
+
+    prompts, guide = asking(), None
+    if top_p := agent.answering.flow:
+        guide = Guide(asking(params.posterior), top_p)
+        prompts = asking(Tokens.empty(params.posterior.width))
     numbers = jnp.arange(len(prompts.ids)) if numbers is None else numbers
     generation = generate(
         model,
@@ -265,6 +319,7 @@ def answer(
         sampler=agent.answering.sampler,
         fast_weights=delta,
         prefix=prefill(model, answer_prefix(agent, params, state), delta),
+        guide=guide,
     )
     return Action(prompts, generation)
 

@@ -16,7 +16,7 @@ _LONGEST_LINE = 160  # tokens
 
 
 class Note(NamedTuple):
-    """An extracted pair, as text."""
+    """An extracted pair, as text. A note of `managed` has no question."""
 
     question: str
     answer: str
@@ -25,6 +25,12 @@ class Note(NamedTuple):
     time: str
     turn: int = 0
     """The number of the turn that it came from."""
+    step: int = 0
+    """The write that made it, counted from 0."""
+
+    @property
+    def text(self) -> str:
+        return f"{self.question} {self.answer}".strip()
 
 
 def evidence_lines(turn: Turn, tokenizer: Tokenizer, answering: Answering) -> list[str]:
@@ -92,8 +98,9 @@ class Evidence:
         pairs = [
             (line, note)
             for note in (notes if "pairs" in kinds else ())
-            for line in self._lines(Turn(f"{note.question} {note.answer}", time=note.time))
+            for line in self._lines(Turn(note.text, time=note.time))
         ]
+        self._notes = dict(pairs)
         self._sources = {line: turns[note.turn] for line, note in pairs}
         self._sources |= {line: turns[number] for line, number in said}
         self._linked = Linked(_keywords(said, notes), agent.index) if "linked" in kinds else None
@@ -120,6 +127,9 @@ class Evidence:
     def sources(self, lines: Iterable[str]) -> list[Turn]:
         return list(dict.fromkeys(self._sources[line] for line in lines))
 
+    def notes(self, lines: Iterable[str]) -> list[Note]:
+        return list(dict.fromkeys(self._notes[line] for line in lines if line in self._notes))
+
 
 def _keywords(said: Sequence[tuple[str, int]], notes: Sequence[Note]) -> dict[str, str]:
     """For each line, the words of the pairs that the model drew from it."""
@@ -127,6 +137,5 @@ def _keywords(said: Sequence[tuple[str, int]], notes: Sequence[Note]) -> dict[st
     for note in notes:
         by_turn[note.turn].append(note)
     return {
-        line: " ".join(f"{n.question} {n.answer}" for n in by_turn[turn] if n.answer in line)
-        for line, turn in said
+        line: " ".join(n.text for n in by_turn[turn] if n.answer in line) for line, turn in said
     }

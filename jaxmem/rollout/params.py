@@ -14,6 +14,7 @@ from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.composing import Composer
 from jaxmem.rollout.extraction import Extractor
 from jaxmem.rollout.grammar import pair_grammar
+from jaxmem.rollout.managing import Manager, make_manager
 from jaxmem.sampling.constraints import StopAt, token_set
 from jaxmem.text.template import Prompt, Template, compile_prompt
 from jaxmem.text.tokenizer import Tokenizer
@@ -34,6 +35,9 @@ class Params(NamedTuple):
     newline: Tokens
     summariser: Composer
     actor: Composer
+    manager: Manager | None
+    posterior: Tokens
+    """Follows a question in the second context of flow-guided decoding."""
 
 
 def generic_lesson(template: Template, end: Tokens, tokenizer: Tokenizer) -> Lesson:
@@ -86,6 +90,19 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
         rule_params = off_the_mesh(
             rule.prepare(model, generic_lesson(template, end, tokenizer), key)
         )
+    manager = None
+    if managing := agent.reading.managing:
+        manager = make_manager(managing, agent.prompts.manage, tokenizer, vocab_size)
     return Params(
-        model, rule_params, extractor, template, end, stop(prompt), newline, summariser, actor
+        model=model,
+        rule=rule_params,
+        extractor=extractor,
+        template=template,
+        end=end,
+        stop=stop(prompt),
+        newline=newline,
+        summariser=summariser,
+        actor=actor,
+        manager=manager,
+        posterior=Tokens.of(tokenizer.encode(agent.prompts.posterior)),
     )

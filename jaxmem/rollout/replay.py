@@ -5,7 +5,7 @@ No Δ is stored. It is a function of θ₀ and of what the episode wrote, so the
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 from jaxtyping import Array, Bool, Float
@@ -21,15 +21,18 @@ from jaxmem.rollout.episode import Step, Trajectory, lesson_of
 from jaxmem.rollout.extraction import Action
 from jaxmem.rollout.params import Params
 from jaxmem.sampling.constraints import Constraint
-from jaxmem.sampling.sampler import Sampler
+from jaxmem.sampling.sampler import GREEDY, Sampler
 from jaxmem.sampling.score import Scores, score
 from jaxmem.tokens import Tokens
 
-Kind = Literal["extraction", "summary", "action", "answer"]
+Kind = Literal["action", "extraction", "summary", "edit", "answer"]
+KINDS = get_args(Kind)
+"""In the order in which they are sampled."""
+TARGET = "target"
 
 
 class Replayed(NamedTuple):
-    """The tokens of one kind, shaped as in the trajectory. All are 0 where none was chosen."""
+    """The tokens of one kind, shaped as in the trajectory. Scores are 0 where none was chosen."""
 
     chosen: Bool[Array, "*tokens"]
     sampled: Float[Array, "*tokens"]
@@ -39,6 +42,8 @@ class Replayed(NamedTuple):
     reference: Float[Array, "*tokens"]
     """Under the reference model, with the same Δ."""
     entropies: Float[Array, "*tokens"]
+    states: Float[Array, "*tokens width"] | None = None
+    """The last layer's, of forced tokens too."""
 
 
 class _Setting(NamedTuple):
@@ -51,12 +56,13 @@ class _Setting(NamedTuple):
     batch: int = 1
 
 
-def actions_of(trajectory: Trajectory) -> dict[Kind, Action]:
+def actions_of(trajectory: Trajectory) -> dict[str, Action]:
     steps = trajectory.steps
-    actions: dict[Kind, Action | None] = {
+    actions = {
+        "action": steps.action,
         "extraction": steps.extraction,
         "summary": steps.summary,
-        "action": steps.action,
+        "edit": steps.edit,
         "answer": trajectory.answers,
     }
     return {kind: action for kind, action in actions.items() if action is not None}
@@ -64,18 +70,22 @@ def actions_of(trajectory: Trajectory) -> dict[Kind, Action]:
 
 def _settings(
     agent: Agent, params: Params, delta: FastWeights, prefix: Tokens
-) -> dict[Kind, _Setting]:
+) -> dict[str, _Setting]:
     reading, acting, answering = agent.reading, agent.reading.acting, agent.answering
     actor, summariser = params.actor, params.summariser
     acts_under = delta if acting.under_fast_weights else {}
     answers_under = {} if agent.evidence else delta
-    settings: dict[Kind, _Setting] = {
-        "action": _Setting(actor.template.head, actor.stop, acting.sampler, acts_under),
+    settings = {
+        "action": _Setting(actor.template.head, actor.constraint, acting.sampler, acts_under),
         "answer": _Setting(prefix, params.stop, answering.sampler, answers_under, answering.batch),
     }
+    settings[TARGET] = settings["answer"]._replace(sampler=GREEDY)
+    if reading.managing and params.manager:
+        template, form = params.manager.composer
+        settings["edit"] = _Setting(template.head, form, reading.managing.sampler, {})
     if summary := reading.summary:
         head = summariser.template.head
-        settings["summary"] = _Setting(head, summariser.stop, summary.sampler, delta)
+        settings["summary"] = _Setting(head, summariser.constraint, summary.sampler, delta)
     if (extraction := reading.extraction) and params.extractor:
         (template, grammar), under = (
             params.extractor,
@@ -119,7 +129,8 @@ def _replay_action(
     # What a `cond` keeps for the backward pass is copied out of it, with its slices of θ₀.
     each = run_if(chosen.any(), jax.checkpoint(scores) if remat else scores, action)
     now, constant = each[0], jax.lax.stop_gradient(each[-1].log_probs)
-    return Replayed(chosen, action.generation.log_probs, now.log_probs, constant, now.entropies)
+    sampled = action.generation.log_probs
+    return Replayed(chosen, sampled, now.log_probs, constant, now.entropies, now.states)
 
 
 def replay(
@@ -127,12 +138,12 @@ def replay(
     params: Params,
     trajectory: Trajectory,
     *,
-    kinds: Collection[Kind] | None = None,
+    kinds: Collection[str] | None = None,
     reference: Decoder | None = None,
     through_writes: Unrolling | None = None,
     remat: bool = False,
-) -> dict[Kind, Replayed]:
-    """The tokens of one episode, scored under `params`.
+) -> dict[str, Replayed]:
+    """The tokens of one episode, scored under `params`. So is its `target`, if it has one.
 
     Args:
         kinds: which to score. The default is all that the episode has.
@@ -142,18 +153,17 @@ def replay(
     rule, unrolling = agent.reading.rule, through_writes or EXACT
     writer = params if through_writes else jax.lax.stop_gradient(params)
     wanted = [kind for kind in actions_of(trajectory) if kinds is None or kind in kinds]
+    wanted.append(TARGET)
     replay_action = partial(_replay_action, params.model, reference, remat)
 
-    def replayed(memory: MemoryState, actions: dict[Kind, Action]) -> dict[Kind, Replayed]:
+    def replayed(memory: MemoryState, actions: dict[str, Action]) -> dict[str, Replayed]:
         settings = _settings(agent, params, memory.fast_weights, trajectory.prefix)
         return {
             kind: replay_action(settings[kind], actions[kind]) for kind in wanted if kind in actions
         }
 
-    def step(memory: MemoryState, record: Step) -> tuple[MemoryState, dict[Kind, Replayed]]:
-        actions = actions_of(trajectory._replace(steps=record))
-        del actions["answer"]
-        scored = replayed(memory, actions)
+    def step(memory: MemoryState, record: Step) -> tuple[MemoryState, dict[str, Replayed]]:
+        scored = replayed(memory, actions_of(trajectory._replace(steps=record, answers=None)))
         if rule is not None:
             lesson = lesson_of(writer, record)
             memory, _ = write(rule, writer.model, writer.rule, memory, lesson, unrolling)
@@ -161,4 +171,5 @@ def replay(
 
     empty = rule.init(writer.model, writer.rule) if rule else MemoryState({})
     memory, of_steps = unrolling.scan(step, empty, trajectory.steps)
-    return of_steps | replayed(memory, {"answer": trajectory.answers})
+    last = {"answer": trajectory.answers, TARGET: trajectory.target}
+    return of_steps | replayed(memory, {name: x for name, x in last.items() if x is not None})

@@ -1,7 +1,7 @@
 """Running long episodes a segment at a time, alone or in a group, with progress and resuming."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +41,10 @@ class Progress(NamedTuple):
     steps: Step
     seconds: np.ndarray
 
+    def then(self, later: "Progress") -> "Progress":
+        steps = jax.tree.map(_appended, self.steps, later.steps)
+        return Progress(later.state, steps, np.asarray(self.seconds + later.seconds))
+
 
 def describe_reading(reading: Reading) -> Any:
     """All that its result depends on. A batch's size and the place of a file do not count."""
@@ -57,8 +61,17 @@ def describe_scan(reading: Reading, inputs: object, start: State) -> str:
     return repr((describe_reading(reading), inputs, start.task.to_lists(), key))
 
 
-def run_scans(params: Params, scans: Sequence[Scan], size: int, report: Report) -> list[Progress]:
-    """Runs up to `size` episodes of one agent together, and shares the time out among them."""
+def run_scans(
+    params: Params,
+    scans: Sequence[Scan],
+    size: int,
+    report: Report,
+    watch: Callable[[Sequence[Progress]], None] = lambda _: None,
+) -> list[Progress]:
+    """Runs up to `size` episodes of one agent together, and shares the time out among them.
+
+    Episodes with one environment are shown to `watch` after each segment.
+    """
     if any(scan.reading != scans[0].reading for scan in scans):  # each task has a tool of its own
         return [run_scans(params, [scan], 1, report)[0] for scan in scans]
     reading, now = scans[0].reading, [_resumed(params, scan) for scan in scans]
@@ -78,18 +91,22 @@ def run_scans(params: Params, scans: Sequence[Scan], size: int, report: Report) 
         results = jax.block_until_ready(_advance(reading, params, inputs, size))
         share = (time.monotonic() - began) / len(going)
         for n in going:
-            state, new = results[n]
-            steps = jax.tree.map(_appended, now[n].steps, new)
-            now[n] = Progress(state, steps, np.asarray(now[n].seconds + share))
+            state, steps = results[n]
+            now[n] = now[n].then(Progress(state, steps, np.asarray(share)))
             if (snapshot := scans[n].snapshot) is not None:
                 save_snapshot(Path(snapshot), now[n], scans[n].source)
+        watch(now)
     return now
 
 
-def _resumed(params: Params, scan: Scan) -> Progress:
+def not_begun(params: Params, scan: Scan) -> Progress:
     _, shapes = episode.read.eval_shape(scan.reading, params, scan.start, scan.segments[0])
     no_steps = jax.tree.map(lambda x: np.zeros((0, *x.shape[1:]), x.dtype), shapes)
-    blank = Progress(scan.start, no_steps, np.zeros((), np.float32))
+    return Progress(scan.start, no_steps, np.zeros((), np.float32))
+
+
+def _resumed(params: Params, scan: Scan) -> Progress:
+    blank = not_begun(params, scan)
     if scan.snapshot is not None and Path(scan.snapshot).exists():
         return load_snapshot(Path(scan.snapshot), blank, scan.source)
     return blank

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxmem.batching import bucket, in_batches, take
+from jaxmem.batching import bucket, in_batches
 from jaxmem.data.episodes import Task, Turn
 from jaxmem.envs.host import HostEnvironment, cue_segments
 from jaxmem.envs.spans import Span, cut_spans, ready_pairs
@@ -30,6 +29,7 @@ from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import State, Step
 from jaxmem.rollout.evidence import Evidence, Note
 from jaxmem.rollout.extraction import Action
+from jaxmem.rollout.notes import managed_notes, pair_notes, pairs_by_span
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.rollout.scanning import Progress, Scan, describe_scan, run_scans
 from jaxmem.text.tokenizer import Tokenizer
@@ -52,6 +52,7 @@ class Recollection:
     seconds: float
     actions: Sequence[str] = ()
     summary: str = ""
+    spans: Sequence[Span] = ()
 
 
 class Query(NamedTuple):
@@ -81,6 +82,7 @@ class Posed(NamedTuple):
     lines: list[list[str]]
     """The evidence in each question's notes."""
     sources: list[list[Turn]]
+    cited: list[list[Note]]
 
 
 @dataclass(frozen=True)
@@ -180,12 +182,14 @@ class TextAgent:
             turns, spans = list(source), list(scan.spans)
         steps = jax.device_get(end.steps)
         self._warn_of_trouble(steps)
-        table = None if steps.pairs is None else _by_span(steps.pairs, len(spans))
-        notes = [] if table is None else self._notes(table, turns, spans)
+        table = None if steps.pairs is None else pairs_by_span(steps.pairs, len(spans))
+        notes = [] if table is None else pair_notes(table, steps, turns, spans, self.tokenizer)
+        if end.state.notebook is not None:
+            notes = managed_notes(end.state.notebook, steps, turns, spans, self.tokenizer)
         kept = end.state.earlier.to_lists()[0] if self.agent.reading.summary else []
         summary = self.tokenizer.decode(kept).strip()
         seconds = float(end.seconds)
-        return Recollection(turns, end.state, steps, table, notes, seconds, actions, summary)
+        return Recollection(turns, end.state, steps, table, notes, seconds, actions, summary, spans)
 
     def ask(
         self, recollection: Recollection, questions: Sequence[str | Query], report: Report = silent
@@ -221,7 +225,8 @@ class TextAgent:
         asked = [
             self.params.template.encode(tokenizer, "question", q.text.strip()) for q in queries
         ]
-        return Posed(state, asked, notes, found, list(map(evidence.sources, found)))
+        sources, cited = list(map(evidence.sources, found)), list(map(evidence.notes, found))
+        return Posed(state, asked, notes, found, sources, cited)
 
     def _answer(
         self, state: State, asked: list[list[int]], notes: list[list[int]], report: Report
@@ -272,19 +277,6 @@ class TextAgent:
         ids = self.tokenizer.encode(self.agent.prompts.task.replace("{question}", question or ""))
         return Tokens.of(ids, bucket(len(ids), 48))
 
-    def _notes(self, table: Pairs, turns: Sequence[Turn], spans: Sequence[Span]) -> list[Note]:
-        def texts(tokens: Tokens) -> list[str]:
-            return [self.tokenizer.decode(ids).strip() for ids in tokens.to_lists()]
-
-        def note(question: str, answer: str, number: int) -> Note:
-            span = spans[number]
-            turn = next((n for n in span.turns if answer in turns[n].text), span.turns[-1])
-            return Note(question, answer, number, span.time, turn)
-
-        numbers = np.indices(table.sources.shape)[0].reshape(-1).tolist()
-        rows = zip(texts(table.questions), texts(table.answers), numbers, strict=True)
-        return [note(*row) for row in rows if row[0] and row[1]]
-
     def _warn_of_trouble(self, steps: Step) -> None:
         if steps.write is not None and (count := int(steps.write.rejected.sum())):
             _log.warning(
@@ -311,15 +303,3 @@ def _answer_in_parts(mesh: Mesh, agent: Agent, params: Params, state: State, *ro
         lambda both, *part: episode.answer(agent, *both, *part), mesh, (params, state), *parts
     )
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), answers)
-
-
-def _by_span(pairs: Pairs, spans: int) -> Pairs:
-    """From [steps, context spans, pairs] to [episode spans, pairs], in numpy."""
-    found = take(pairs, pairs.real.any(-1))
-
-    def scatter(x: np.ndarray) -> np.ndarray:
-        table = np.zeros((spans, *x.shape[1:]), x.dtype)
-        table[found.sources.max(-1)] = x
-        return table
-
-    return jax.tree.map(scatter, found)

@@ -13,6 +13,7 @@ from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.forward import Cache, forward
 from jaxmem.sampling.constraints import Constraint
+from jaxmem.sampling.flow import Guide, guided_token
 from jaxmem.sampling.sampler import GREEDY, Sampler
 from jaxmem.tokens import Tokens
 
@@ -52,6 +53,7 @@ def generate(
     sampler: Sampler = GREEDY,
     fast_weights: FastWeights | None = None,
     prefix: Cache | None = None,
+    guide: Guide | None = None,
 ) -> Generation:
     """Continues each prompt under one Δ, until every row has finished or has `max_tokens`.
 
@@ -62,6 +64,7 @@ def generate(
         prompts: [rows, time].
         key: one key, or one for each row, which makes a row independent of its place in the batch.
         prefix: the `prefill` of tokens that come before every prompt.
+        guide: choose each token by its flow, in place of the sampler.
     """
     chex.assert_rank(prompts.ids, 2)
     model, delta, prefix = jax.lax.stop_gradient((model, fast_weights or {}, prefix))
@@ -69,15 +72,18 @@ def generate(
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     keys = key if key.ndim else jax.vmap(partial(jax.random.fold_in, key))(rows)
+    contexts = [prompts] if guide is None else [prompts, guide.prompts]
 
     def choose(key: Array, logits: Array, state: Any, step: Array) -> tuple[Array, Array, Array]:
         allowed = constraint.allowed(state)
-        logits = jnp.where(allowed, logits, -jnp.inf)
-        return *sampler.draw(jax.random.fold_in(key, step), logits), allowed.sum() > 1
+        prior, *posterior = jnp.where(allowed, logits, -jnp.inf)
+        if guide is not None:
+            return *guided_token(prior, posterior[0], guide.top_p), allowed.sum() > 1
+        return *sampler.draw(jax.random.fold_in(key, step), prior), allowed.sum() > 1
 
-    def emit(c: _Decoding, hidden: Float[Array, "rows width"]) -> _Decoding:
-        logits = model.unembed_step(hidden)
-        ids, log_probs, chosen = jax.vmap(choose, (0, 0, 0, None))(keys, logits, c.states, c.step)
+    def emit(c: _Decoding, hidden: Float[Array, "contexts*rows width"]) -> _Decoding:
+        logits = model.unembed_step(hidden).reshape(len(contexts), len(rows), -1)
+        ids, log_probs, chosen = jax.vmap(choose, (0, 1, 0, None))(keys, logits, c.states, c.step)
         new = Generation(Tokens(ids, c.active), log_probs, chosen)
         new = jax.tree.map(lambda x: jnp.where(c.active, x, jnp.zeros_like(x)), new)
         output = jax.tree.map(lambda all_, x: all_.at[:, c.step].set(x), c.output, new)
@@ -86,7 +92,9 @@ def generate(
         return _Decoding(c.step + 1, c.cache, states, active, output)
 
     def decode(c: _Decoding) -> _Decoding:
-        fed = jax.tree.map(lambda x: x[:, c.step - 1, None], c.output.tokens)
+        fed = jax.tree.map(
+            lambda x: jnp.tile(x[:, c.step - 1, None], (len(contexts), 1)), c.output.tokens
+        )
         start = prompts.width + c.step - 1
         after = forward(model, fed, delta, prefix=prefix, cache=c.cache, start=start)
         return emit(c._replace(cache=after.cache), after.hidden[:, 0])
@@ -95,8 +103,9 @@ def generate(
         # With a condition of its own for each episode, `vmap` would copy the cache at every step.
         return (c.step < max_tokens) & in_any(c.active.any())
 
-    read = forward(model, prompts, delta, prefix=prefix)
-    last = jnp.where(prompts.mask, jnp.arange(prompts.width), 0).max(1)
+    shown = jax.tree.map(lambda *xs: jnp.concatenate(xs), *contexts)
+    read = forward(model, shown, delta, prefix=prefix)
+    last = jnp.where(shown.mask, jnp.arange(prompts.width), 0).max(1)
     nothing = Tokens.empty(len(rows), max_tokens)
     log_probs = nothing.ids.astype(jnp.promote_types(read.hidden.dtype, jnp.float32))
     first = _Decoding(
@@ -106,4 +115,5 @@ def generate(
         active=prompts.mask.any(1),
         output=Generation(nothing, log_probs, nothing.mask),
     )
-    return jax.lax.while_loop(unfinished, decode, emit(first, read.hidden[rows, last])).output
+    first = emit(first, read.hidden[jnp.arange(len(last)), last])
+    return jax.lax.while_loop(unfinished, decode, first).output

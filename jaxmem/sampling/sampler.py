@@ -4,9 +4,17 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.errors import require
+
+
+def nucleus(logits: Float[Array, "*rows vocab"], top_p: float) -> Bool[Array, "*rows vocab"]:
+    """The fewest tokens that hold `top_p` of the probability, and any tied with the last."""
+    ranked = jnp.sort(logits, descending=True)
+    probs = jax.nn.softmax(ranked)
+    needed = (probs.cumsum(-1) - probs < top_p) & (probs > 0)
+    return logits >= ranked.min(-1, where=needed, initial=jnp.inf, keepdims=True)
 
 
 @jax.tree_util.register_static
@@ -33,11 +41,7 @@ class Sampler:
             least = jax.lax.top_k(logits, self.top_k)[0][..., -1:]
             logits = jnp.where(logits >= least, logits, -jnp.inf)
         if self.top_p < 1:
-            ranked = jnp.sort(logits, descending=True)
-            probs = jax.nn.softmax(ranked)
-            needed = probs.cumsum(-1) - probs < self.top_p
-            least = ranked.min(-1, where=needed, initial=jnp.inf, keepdims=True)
-            logits = jnp.where(logits >= least, logits, -jnp.inf)
+            logits = jnp.where(nucleus(logits, self.top_p), logits, -jnp.inf)
         return jax.nn.log_softmax(logits)
 
     def draw(self, key: Array, logits: Float[Array, "vocab"]) -> tuple[Int[Array, ""], Array]:

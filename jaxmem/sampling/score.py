@@ -21,11 +21,13 @@ LOGIT_BLOCK = 64
 
 
 class Scores(NamedTuple):
-    """Both are 0 for forced tokens and padding."""
+    """The first two are 0 for forced tokens and padding."""
 
     log_probs: Float[Array, "*rows time"]
     entropies: Float[Array, "*rows time"]
     """Of the distribution that each token was drawn from. They carry no gradient."""
+    states: Float[Array, "*rows time width"]
+    """The last layer's at each token, after the final norm. Nor do these."""
 
 
 class _Choice(NamedTuple):
@@ -57,11 +59,11 @@ def score(
         start = constraint.start(prompt)
         return jax.lax.scan(lambda at, token: (constraint.advance(at, token), at), start, ids)[1]
 
-    def score_one(choice: _Choice) -> Scores:
+    def score_one(choice: _Choice) -> list[Array]:
         allowed = constraint.allowed(choice.state) | ~choice.chosen
         log_probs = sampler.log_probs(jnp.where(allowed, model.unembed(choice.hidden), -jnp.inf))
         entropy = jax.scipy.special.entr(jnp.exp(jax.lax.stop_gradient(log_probs))).sum()
-        return Scores(*(jnp.where(choice.chosen, x, 0) for x in (log_probs[choice.token], entropy)))
+        return [jnp.where(choice.chosen, x, 0) for x in (log_probs[choice.token], entropy)]
 
     states = jax.vmap(states_of)(prompts, tokens.ids)
     choices = _Choice(predicting, states, tokens.ids, generation.chosen)
@@ -69,4 +71,6 @@ def score(
     # With the chosen tokens first, the blocks of all the others are skipped.
     order = jnp.argsort(~flat.chosen, stable=True)
     scores = map_batches(jax.vmap(score_one), take(flat, order), flat.chosen[order], LOGIT_BLOCK)
-    return jax.tree.map(lambda x: x[jnp.argsort(order)].reshape(tokens.ids.shape), scores)
+    log_probs, entropies = (x[jnp.argsort(order)].reshape(tokens.ids.shape) for x in scores)
+    at_tokens = model.norm(jax.lax.stop_gradient(hidden[:, prompts.width :]))
+    return Scores(log_probs, entropies, jax.lax.stop_gradient(at_tokens))

@@ -1,10 +1,11 @@
-"""Every prompt that jaxmem sends. Those of `Prompts` can be replaced through the settings.
+"""The prompts, but for those in `roles`. The settings can replace those of `Prompts`.
 
 The examples are model-written, and their people are invented.
 """
 
 from dataclasses import dataclass
 
+from jaxmem.text.roles import CONVERSE
 from jaxmem.text.template import Prompt
 
 _EXTRACTIONS = {
@@ -105,6 +106,35 @@ SUMMARISE = Prompt(
     multiline=True,
 )
 
+_MANAGING = "Notes:\n{notes}\nNew text:\n{span}"
+_EDITS = (
+    (
+        "",
+        "Priya: I ran my first marathon, in Leeds!\nTom: Amazing! I coach rugby now.\n",
+        "INSERT: Priya ran a marathon in Leeds.\nINSERT: Tom coaches rugby.",
+    ),
+    (
+        "1: Hugo studies in Ghent.\n2: Hugo plans to buy a van.\n",
+        "Hugo: I moved my studies to Lille, and dropped the van idea. I opened a bakery.\n",
+        "UPDATE 1: Hugo studies in Lille.\nDELETE 2\nINSERT: Hugo opened a bakery.",
+    ),
+    ("1: Mei is afraid of heights.\n", "Mei: Thanks, see you!\nTom: Bye!\n", "SKIP"),
+    (
+        "1: The Varn Bridge opened in 1887.\n",
+        "Fermentation: Yeasts turn sugar into alcohol. Above 40 degrees most strains die.\n",
+        "INSERT: Yeasts turn sugar into alcohol.\nINSERT: Most yeasts die above 40 degrees.",
+    ),
+)
+
+MANAGE = Prompt(
+    system=(
+        "Keep the notes up to date with the new text, one edit on each line. INSERT adds a fact, "
+        "UPDATE rewrites a note, and DELETE removes one. Write SKIP if nothing is worth keeping."
+    ),
+    examples=tuple((_MANAGING.format(notes=n, span=s), edits) for n, s, edits in _EDITS),
+    user=_MANAGING,
+)
+
 _SEARCHES = (
     (
         "",
@@ -145,6 +175,18 @@ AT_LENGTH = Prompt(
     multiline=True,
 )
 
+REASON = Prompt(
+    system="Work the problem out step by step, and end with: The answer is N.",
+    examples=(
+        (
+            "A crate holds 6 melons. Ines fills 4 crates and sells 9 melons. How many are left?",
+            "The crates hold 4 * 6 = 24 melons. She has 24 - 9 = 15 left.\nThe answer is 15.",
+        ),
+    ),
+    user="{notes}{question}",
+    multiline=True,
+)
+
 # A stored memory is written under the model's own chat template, as its adapter is served.
 CHAT = Prompt(system="", examples=(), user="{notes}{question}")
 WITH_NOTES = "Notes:\n{notes}\n{message}"
@@ -163,6 +205,12 @@ class Prompts:
     summarise: Prompt = SUMMARISE
     act: Prompt = ACT
     """Chooses the next action of a task."""
+    manage: Prompt = MANAGE
+    """Edits the notes of `managed`."""
+    posterior: str = " (The right answer is already known. It is: )"
+    """Follows the question in the second context of flow-guided decoding."""
+    converse: str = CONVERSE
+    """Asks for the agent's reply in a dialogue."""
 
 
 # What a judge is asked. Each is sent as one message, and is answered with yes or no.

@@ -82,5 +82,10 @@ def compile_prompt(prompt: Prompt, tokenizer: Tokenizer, slots: Collection[str])
     return Template(head, tuple(pieces), tuple(names), spaced)
 
 
+def filled(text: str, **slots: str) -> str:
+    """In one pass, so that a value which looks like a slot stays as it is."""
+    return _SLOT.sub(lambda match: slots.get(match[1], match[0]), text)
+
+
 def _starts_with_bos(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.markup.encode("", add_special_tokens=True).ids)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Literal, get_args
+from typing import Literal
 
 from jaxmem.data.episodes import Question
 from jaxmem.errors import require, require_positive
@@ -10,8 +10,9 @@ from jaxmem.host.hub import DEFAULT_MODEL
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.adapter import Adapter
 from jaxmem.rollout.agents import Settings
-from jaxmem.rollout.replay import Kind
+from jaxmem.rollout.replay import KINDS, Kind
 from jaxmem.settings import NOWHERE, Location
+from jaxmem.training.credit.settings import CreditSettings
 from jaxmem.training.policy_gradient import Aggregation
 
 
@@ -21,6 +22,7 @@ class Learn:
 
     model: float = 0.0
     adapter: float = 0.0
+    head: float = 0.0
     # Of `sgd`:
     subspace: float = 0.0
     initial_b: float = 0.0
@@ -74,7 +76,11 @@ class Data:
     """A file. Without one, `meta` trains on generated `recall` episodes."""
     held_out: Location = NOWHERE
     benchmark: str = "episodes"
-    """Reads the files of `grpo`."""
+    """Reads the files of `grpo`. For `sft`: `chronos`, or one whose speakers are to be learned."""
+    side: Literal["assistant", "user"] = "assistant"
+    """Of a dialogue, the one that is trained."""
+    context_turns: int = 6
+    """For `sft` on the user's side: what each turn is shown of those before it."""
     held_out_settings: tuple[str, ...] = ()
     """`KEY=VALUE` changes under which the benchmark gives the held-out episodes."""
     episodes: int = 0
@@ -84,7 +90,7 @@ class Data:
     """A longer conversation is refused."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_tokens")
+        require_positive(self, "max_tokens", "context_turns")
         for name in ("episodes", "held_out_episodes"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more.")
 
@@ -104,7 +110,7 @@ class Grpo:
     reward: str | Reward = "f1"
     """`f1`, `em`, `judge` or `module:function`; in Python, also the function itself."""
     temperature: float = 1.0
-    tokens: tuple[Kind, ...] = get_args(Kind)
+    tokens: tuple[Kind, ...] = KINDS
     """The kinds that get a gradient. All kinds are sampled."""
     clip: float = 0.2
     kl: float = 0.0
@@ -116,10 +122,15 @@ class Grpo:
     """Keep each layer's input alone for the backward pass."""
     refresh_every: int = 50
     """Steps between new calibrations, or SVDs, of the write rule. 0 keeps the first."""
+    rubric: Location = NOWHERE
+    """For the user's side: the `scorer.safetensors` of a `rubric` run, in place of the judge."""
+    rubric_weight: float = 0.5
+    """The rest of a turn's reward is by rule."""
 
     def __post_init__(self) -> None:
         require_positive(self, "questions", "temperature", "clip")
         require(self.group >= 2, "group must be 2 or more: rollouts are compared with each other.")
+        require(0 <= self.rubric_weight <= 1, "rubric_weight must be from 0 to 1.")
         for name in ("kl", "refresh_every"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more.")
 
@@ -142,7 +153,7 @@ class Meta:
 class Training(Settings):
     """An agent's settings, and how to train it."""
 
-    objective: Literal["meta", "sft", "grpo"] = "meta"
+    objective: Literal["meta", "sft", "grpo", "ranker", "rubric"] = "meta"
     model: Location = field(default=Location(DEFAULT_MODEL))
     """A Hugging Face id, a folder, or `toy` for a small untrained model."""
     seed: int = 0
@@ -162,14 +173,24 @@ class Training(Settings):
     adapter: Adapter = field(default_factory=Adapter)
     meta: Meta = field(default_factory=Meta)
     grpo: Grpo = field(default_factory=Grpo)
+    credit: CreditSettings = field(default_factory=CreditSettings)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "steps", "batch", "micro_batch", "evaluate_every", "save_every")
         require(self.rows % self.micro_batch == 0, f"micro_batch must divide a step's {self.rows}.")
+        scores = self.objective in ("ranker", "rubric")
         require(
-            self.objective == "meta" or set(self.learn.rates) <= {"model", "adapter"},
+            scores == bool(self.learn.head),
+            "learn.head is the rate that ranker and rubric need, and is for no other objective.",
+        )
+        require(
+            self.objective == "meta" or set(self.learn.rates) <= {"model", "adapter", "head"},
             f"{self.objective} trains θ₀ alone: under learn, set only model or adapter.",
+        )
+        require(
+            self.objective == "grpo" or not self.credit.methods,
+            f"credit.methods is for grpo, and not for {self.objective}.",
         )
         require(
             not self.meta.whitening_tokens

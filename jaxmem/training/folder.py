@@ -13,6 +13,7 @@ from etils import epath
 
 from jaxmem.errors import InputError, require
 from jaxmem.evaluation.run_folder import require_same_run
+from jaxmem.host.endpoint import CONNECTION_KEYS
 from jaxmem.host.files import exclusively, read_json_object, write_text
 from jaxmem.host.hub import local_fingerprint
 from jaxmem.parallel.mesh import MESH_KEYS
@@ -23,12 +24,12 @@ from jaxmem.training.config import Training
 FORMAT = 1
 _OWNER = "run-id"
 _SCRATCH = ("checkpoints", "tfds", "toy", "tensorboard")
-_RESULTS = ("rule.safetensors", "settings.toml", "model")
+_RESULTS = ("rule.safetensors", "scorer.safetensors", "settings.toml", "model")
 _FILES = ("metrics.jsonl", "held_out.jsonl", "samples.jsonl", "curves.png", "start.safetensors")
 _MAY_CHANGE = (
     *("steps", "evaluate_every", "save_every", "tensorboard"),
     *("micro_batch", "episode_batch", "grpo.remat", "checkpoints", *MESH_KEYS),
-    *("judge.url", "judge.key_variable", "judge.timeout", "judge.retries", "judge.max_tokens"),
+    *(f"{who}.{key}" for who in ("judge", "user") for key in ("url", *CONNECTION_KEYS)),
 )
 
 

@@ -1,6 +1,6 @@
 """Playing episodes together under `vmap`, each with its own Δ. Text is handled between calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -13,22 +13,27 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
-from jaxmem.data.episodes import Episode
+from jaxmem.data.episodes import Episode, Question
 from jaxmem.evaluation.entrants import Entrant
 from jaxmem.evaluation.panel import Material
 from jaxmem.evaluation.rows import joined_reply, material_for
 from jaxmem.host.progress import silent
 from jaxmem.models.sharding import mesh_of, over_mesh
-from jaxmem.parallel.mesh import rows_of
+from jaxmem.parallel.mesh import filling, rows_of
 from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.conversing import converse
 from jaxmem.rollout.episode import State, Step, Trajectory, answer, answer_prefix
+from jaxmem.rollout.evidence import Note
+from jaxmem.rollout.extraction import Action
+from jaxmem.rollout.notes import chunks_of
 from jaxmem.rollout.params import Params
-from jaxmem.rollout.scanning import run_scans
-from jaxmem.rollout.text_io import Posed, Recollection, TextAgent
+from jaxmem.rollout.scanning import Progress, run_scans
+from jaxmem.rollout.text_io import Posed, Query, Recollection, TextAgent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
 from jaxmem.training.config import Training
+from jaxmem.users.scene import Cast, Result, Scenario
 
 
 class Room(NamedTuple):
@@ -38,15 +43,37 @@ class Room(NamedTuple):
     tokens: int
     notes: int
 
+    def holds(self, query: Query, tokenizer: Tokenizer) -> bool:
+        lengths = (len(tokenizer.encode(space + query.text.strip())) for space in ("", " "))
+        preface = len(tokenizer.encode(f"{query.preface}\n")) if query.preface else 0
+        return max(lengths) <= self.tokens and preface <= self.notes
+
+
+Quiz = Callable[[Sequence[str]], Sequence[Question]]
+"""From the texts of the spans that a write read, to questions on them."""
+
 
 class Played(NamedTuple):
     episode: Episode
     trajectory: Trajectory
     """On the host, without the steps in which nothing was sampled or written."""
-    replies: list[str]
-    pairs: list[str]
-    actions: Sequence[str]
-    summary: str
+    known: Recollection
+    """Without its state, so that no Δ is kept."""
+    replies: Sequence[str] = ()
+    cited: Sequence[Sequence[Note]] = ()
+    """For each part of each question, the notes retrieved. With no retrieval, those it repeats."""
+    quizzes: Sequence[Sequence[tuple[str, Question]]] = ()
+    """For each write: the replies to its quiz, from the memory just after it."""
+    result: Result | None = None
+    transcript: Sequence[dict[str, Any]] = ()
+    """These two are a dialogue's."""
+
+
+class Asked(NamedTuple):
+    answers: Action
+    prefix: Tokens
+    texts: list[str]
+    cited: list[list[Note]]
 
 
 def room_for(agent: Agent, tokenizer: Tokenizer, episodes: Sequence[Episode], most: int) -> Room:
@@ -73,57 +100,124 @@ def sampling_with(agent: Agent, sampler: Sampler) -> Agent:
     def changed(part: Any) -> Any:
         return part and replace(part, sampler=sampler)
 
-    parts = {n: changed(getattr(agent.reading, n)) for n in ("extraction", "summary", "acting")}
-    return replace(
-        agent, reading=replace(agent.reading, **parts), answering=changed(agent.answering)
-    )
+    names = ("extraction", "summary", "managing", "acting")
+    reading = replace(agent.reading, **{n: changed(getattr(agent.reading, n)) for n in names})
+    return replace(agent, reading=reading, answering=replace(changed(agent.answering), flow=0.0))
 
 
 def play(
-    reader: TextAgent, episodes: Sequence[Episode], keys: Array, size: int, room: Room
+    reader: TextAgent,
+    episodes: Sequence[Episode],
+    keys: Array,
+    *,
+    size: int,
+    room: Room,
+    quiz: Quiz | None = None,
 ) -> Iterator[Played]:
-    """A rollout for each episode and key, `size` at a time. No label reaches the agent."""
-    for first in range(0, len(episodes), size):
-        mine = slice(first, first + size)
-        yield from _play_together(reader, episodes[mine], keys[mine], size, room)
-
-
-def _play_together(
-    reader: TextAgent, episodes: Sequence[Episode], keys: Array, size: int, room: Room
-) -> Iterator[Played]:
+    """A rollout for each of up to `size` episodes and its key. No label reaches the agent."""
     materials = [material_for(Entrant(reader.agent), episode) for episode in episodes]
-    known = _read(reader, materials, keys, size)
-    posed = [
-        reader.pose(recollection, [query for _, parts in m.questions for query in parts])
-        for recollection, m in zip(known, materials, strict=True)
-    ]
-    each = [_arrays(p, room) for p in posed + posed[:1] * (size - len(posed))]
-    stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *each)
-    mesh = mesh_of(reader.params.model)
-    prefixes, answers = jax.device_get(answer_group(reader.agent, mesh, reader.params, *stacked))
-    for n, (episode, had) in enumerate(zip(episodes, known, strict=True)):
-        trajectory = Trajectory(_without_idle(had.steps), *take((answers, prefixes), n))
-        texts = (
-            reader.tokenizer.decode(ids).strip()
-            for ids in trajectory.answers.generation.tokens.to_lists()
-        )
+    quizzes: list[list[Any]] = [[] for _ in episodes]
+    watch = quiz and partial(_take_quizzes, reader, quiz, size, room, quizzes)
+    known = _read(reader, materials, keys, size, watch)
+    queries = [[query for _, parts in m.questions for query in parts] for m in materials]
+    each = ask_together(reader, known, queries, size, room)
+    for episode, had, asked, taken in zip(episodes, known, each, quizzes, strict=True):
+        trajectory = Trajectory(_without_idle(had.steps), asked.answers, asked.prefix)
+        texts = iter(asked.texts)
         replies = [
             joined_reply(q, [next(texts) for _ in q.parts or [q]]) for q in episode.questions
         ]
-        pairs = [f"{note.question} {note.answer}" for note in had.notes]
-        yield Played(episode, trajectory, replies, pairs, had.actions, had.summary)
+        cited = asked.cited
+        if not reader.agent.evidence:
+            cited = [[n for n in had.notes if n.answer == text] for text in asked.texts]
+        yield Played(episode, trajectory, _stateless(had), replies, cited, taken)
+
+
+def play_dialogues(
+    reader: TextAgent,
+    episodes: Sequence[Episode],
+    keys: Array,
+    *,
+    size: int,
+    cast: Cast,
+    scenario_of: Callable[[Episode], Scenario],
+) -> Iterator[Played]:
+    conversations = converse(reader, list(map(scenario_of, episodes)), keys, cast, size)
+    for episode, conversation in zip(episodes, conversations, strict=True):
+        had, performance = conversation.recollection(), conversation.performance
+        trajectory = Trajectory(_without_idle(had.steps), None, jax.device_get(Tokens.empty(0)))
+        result, transcript = performance.result, performance.scene.transcript
+        yield Played(episode, trajectory, _stateless(had), result=result, transcript=transcript)
+
+
+def _stateless(known: Recollection) -> Recollection:
+    return replace(known, state=None)  # type: ignore[arg-type]
 
 
 def _read(
-    reader: TextAgent, materials: Sequence[Material], keys: Array, size: int
+    reader: TextAgent,
+    materials: Sequence[Material],
+    keys: Array,
+    size: int,
+    watch: Callable[[list[Recollection]], None] | None,
 ) -> list[Recollection]:
     scans: list[Any] = []
     for n, (material, key) in enumerate(zip(materials, keys, strict=True)):
         if n == 0 or material != materials[n - 1]:  # a group's text is tokenised once
             scan = reader.scan(material.source, key, material.questions[0][0], None)
         scans.append(scan._replace(start=scan.start._replace(key=key)))
-    ends = run_scans(reader.params, scans, size, silent)
-    return list(map(reader.recollect, (m.source for m in materials), scans, ends))
+
+    def recollected(ends: Sequence[Progress]) -> list[Recollection]:
+        return list(map(reader.recollect, (m.source for m in materials), scans, ends))
+
+    def watched(now: Sequence[Progress]) -> None:
+        if watch:
+            watch(recollected(now))
+
+    return recollected(run_scans(reader.params, scans, size, silent, watched))
+
+
+def _take_quizzes(
+    reader: TextAgent,
+    quiz: Quiz,
+    size: int,
+    room: Room,
+    taken: list[list[Any]],
+    known: list[Recollection],
+) -> None:
+    """Adds to `taken` for each episode that has just written. A segment is one step."""
+    due: dict[int, list[Question]] = {}
+    for n, had in enumerate(known):
+        for chunk in chunks_of(had.steps)[len(taken[n]) :]:
+            questions = quiz([reader.tokenizer.decode(had.spans[s].ids) for s in chunk])
+            due[n] = [q for q in questions if room.holds(Query(q.text), reader.tokenizer)]
+            taken[n].append([])
+    if due := {n: questions for n, questions in due.items() if questions}:
+        queries = [[Query(q.text) for q in questions] for questions in due.values()]
+        each = ask_together(reader, [known[n] for n in due], queries, size, room)
+        for (n, questions), asked in zip(due.items(), each, strict=True):
+            taken[n][-1] = list(zip(asked.texts, questions, strict=True))
+
+
+def ask_together(
+    reader: TextAgent,
+    known: Sequence[Recollection],
+    queries: Sequence[Sequence[Query]],
+    size: int,
+    room: Room,
+) -> list[Asked]:
+    """Each recollection's own questions, under its own Δ."""
+    posed, mesh = list(map(reader.pose, known, queries)), mesh_of(reader.params.model)
+    each = [_arrays(p, room) for p in posed + posed[:1] * (filling(mesh, size) - len(posed))]
+    stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *each)
+    prefixes, answers = jax.device_get(answer_group(reader.agent, mesh, reader.params, *stacked))
+
+    def asked(n: int, posed: Posed) -> Asked:
+        rows = take(answers.generation.tokens, n).to_lists()[: len(posed.questions)]
+        texts = [reader.tokenizer.decode(ids).strip() for ids in rows]
+        return Asked(*take((answers, prefixes), n), texts, posed.cited)
+
+    return [asked(*numbered) for numbered in enumerate(posed)]
 
 
 def _arrays(posed: Posed, room: Room) -> tuple[State, Any, Any]:

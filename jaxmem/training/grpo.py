@@ -1,9 +1,9 @@
 """The `grpo` objective: play each episode several times, and move θ₀ towards the better ones."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,30 +16,60 @@ from jaxmem.batching import stack_padded
 from jaxmem.data.episodes import Episode
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
+from jaxmem.evaluation.dialogues import make_cast
 from jaxmem.evaluation.entrants import make_entrants
 from jaxmem.evaluation.scoring import share_held
+from jaxmem.models.checkpoint import load_model
 from jaxmem.models.sharding import mesh_of
 from jaxmem.parallel.processes import from_all, in_all, my_share
 from jaxmem.rollout.agents import Agent, seed_key
-from jaxmem.rollout.episode import Trajectory
+from jaxmem.rollout.conversing import in_dialogue
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.settings import TOY
+from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.training.base import Base
 from jaxmem.training.config import Reward, Training
+from jaxmem.training.credit.assigning import Assigner, make_assigner, require_fit
+from jaxmem.training.credit.quizzes import Examiner
 from jaxmem.training.datasets import Splits
+from jaxmem.training.dialogues import sided
 from jaxmem.training.folder import write_settings
-from jaxmem.training.groups import Played, Room, play, played_together, room_for, sampling_with
-from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure, require_kinds, token_count
+from jaxmem.training.groups import (
+    Played,
+    play,
+    play_dialogues,
+    played_together,
+    room_for,
+    sampling_with,
+)
+from jaxmem.training.grpo_loss import (
+    Frozen,
+    Rollout,
+    as_rollouts,
+    measure,
+    require_kinds,
+    token_count,
+    with_credit,
+)
 from jaxmem.training.objective import Arrays, Drawn, Objective
 from jaxmem.training.policy_gradient import group_advantages
 from jaxmem.training.rewards import find_reward
+from jaxmem.training.summaries import as_text, of_writes, tally, warn_of_no_writes
+
+_Play = Callable[..., Iterator[Played]]
+"""From a reader, up to `size` episodes and their keys."""
+_UNREWARDED = "No rollout of a step could be rewarded. Mend that, and run the same command again."
 
 
 def _current(frozen: Frozen, arrays: Arrays) -> Params:
     """Only an adapter has anything to compute. `jit` would copy trained weights."""
     return (jax.jit(Frozen.current) if "adapter" in arrays else Frozen.current)(frozen, arrays)
+
+
+def _mean(scores: Sequence[float | None]) -> float | None:
+    return None if None in scores else float(np.mean(np.array(scores)))
 
 
 @dataclass(frozen=True)
@@ -48,39 +78,42 @@ class _Player:
 
     config: Training
     benchmark: Benchmark
-    reward: Reward
+    reward: Reward | None
+    """A dialogue scores itself."""
     tokenizer: Tokenizer
     frozen: Frozen
-    room: Room
     questions: int
+    assigner: Assigner
 
-    def draw(self, agent: Agent, arrays: Arrays, episodes: Sequence[Episode], key: Array) -> Drawn:
-        settings = self.config.grpo
-        count, played = len(episodes) * settings.group, []
+    def draw(
+        self, agent: Agent, play: _Play, arrays: Arrays, episodes: Sequence[Episode], key: Array
+    ) -> Drawn:
+        settings, reader = self.config.grpo, self._reader(agent, arrays)
+        count, played, scores = len(episodes) * settings.group, [], []
 
         def summaries() -> Iterator[dict[str, Any]]:
             """Other processes get these. A trajectory stays where it was played."""
-            rollouts = self._play(agent, arrays, episodes, settings.group, key)
+            rollouts = self._play(reader, play, episodes, settings.group, key)
             for number, one in zip(my_share(count), rollouts, strict=True):
-                played.append(one.trajectory)
-                reward, tokens = self._reward(one), int(token_count(settings, one.trajectory))
-                text = _as_text(one, reward) if number < settings.group else None
-                yield {"reward": reward, "tokens": tokens, "text": text} | _tally(one.trajectory)
+                played.append(one)
+                scores.append(self._scores(one))
+                reward, tokens = _mean(scores[-1]), int(token_count(settings, one.trajectory))
+                text = as_text(one, reward) if number < settings.group else None
+                yield {"reward": reward, "tokens": tokens, "text": text} | tally(one.trajectory)
 
         each = from_all(summaries)[:count]
         rewards = np.array([one["reward"] for one in each], float).reshape(-1, settings.group)
-        message = (
-            "No rollout of a step could be rewarded. Mend that, and run the same command again."
-        )
-        in_all(partial(require, not np.isnan(rewards).all(), message))
-        counts, mine = jnp.array([one["tokens"] for one in each]), jnp.array(my_share(count))
-        batch = as_rollouts(settings, stack_padded(played), jnp.array(rewards), counts, mine)
+        in_all(partial(require, not np.isnan(rewards).all(), _UNREWARDED))
+        counts = np.array([one["tokens"] for one in each])
+        batch, teaches = self._batch(reader, played, scores, rewards, counts)
         metrics = {
             "reward": np.nanmean(rewards),
-            "tied": np.mean(~group_advantages(jnp.array(rewards)).any(1)),
+            "tied": np.mean(~teaches),
             "unrewarded": np.isnan(rewards).mean(),
             "tokens": counts.mean(),
         }
+        if quizzes := from_all(lambda: [len(quiz) for one in played for quiz in one.quizzes]):
+            metrics["chunk_questions"] = np.mean(quizzes)
         ranked = sorted(
             range(settings.group), key=lambda n: np.nan_to_num(rewards[0, n], nan=-np.inf)
         )
@@ -89,74 +122,74 @@ class _Player:
             "best": each[ranked[-1]]["text"],
             "worst": each[ranked[0]]["text"],
         }
-        writes = _of_writes(each)
+        writes = of_writes(each)
         if writes.get("writes") == 0:
-            _warn_of_no_writes(settings.agent)
+            warn_of_no_writes(settings.agent)
         return Drawn(batch, metrics | writes, sample)
 
+    def _batch(
+        self,
+        reader: TextAgent,
+        played: Sequence[Played],
+        scores: Sequence[Sequence[float | None]],
+        rewards: np.ndarray,
+        counts: np.ndarray,
+    ) -> tuple[Rollout, np.ndarray]:
+        """Also says which of the step's groups, or of its rollouts, have any credit."""
+        trajectories = stack_padded([self.assigner.with_target(reader, one) for one in played])
+        numbers = jnp.array(rewards), jnp.array(counts), jnp.array(my_share(rewards.size))
+        rollouts = partial(as_rollouts, self.config.grpo, trajectories, *numbers)
+        if not self.config.credit.methods:
+            return rollouts(), np.asarray(group_advantages(jnp.array(rewards)).any(1))
+        credit, mine = self.assigner(reader, played, trajectories, scores, rewards, counts.max())
+        teaches = np.array(from_all(mine.tolist)[: rewards.size])
+        return with_credit(rollouts(jnp.array(teaches)), credit), teaches
+
     def assess(
-        self, agent: Agent, arrays: Arrays, episodes: Sequence[Episode], key: Array
+        self, agent: Agent, play: _Play, arrays: Arrays, episodes: Sequence[Episode], key: Array
     ) -> Iterator[dict[str, Any]]:
-        for played in self._play(agent, arrays, episodes, 1, key):
-            metrics = {"reward": self._reward(played)} | _of_writes([_tally(played.trajectory)])
-            if agent.reading.extraction:
-                held = [
-                    share_held(self.benchmark, played.pairs, q) for q in played.episode.questions
-                ]
+        for played in self._play(self._reader(agent, arrays), play, episodes, 1, key):
+            metrics = {"reward": _mean(self._scores(played))} | of_writes(
+                [tally(played.trajectory)]
+            )
+            if agent.reading.takes_notes and played.result is None:
+                notes = [note.text for note in played.known.notes]
+                held = [share_held(self.benchmark, notes, q) for q in played.episode.questions]
                 metrics["coverage"] = float(np.mean(held))
             yield metrics
 
+    def _reader(self, agent: Agent, arrays: Arrays) -> TextAgent:
+        return TextAgent(agent, _current(self.frozen, arrays), self.tokenizer)
+
     def _play(
-        self, agent: Agent, arrays: Arrays, episodes: Sequence[Episode], times: int, key: Array
+        self, reader: TextAgent, play: _Play, episodes: Sequence[Episode], times: int, key: Array
     ) -> Iterator[Played]:
         for_questions, for_tokens = jax.random.split(key)
         seed = int(jax.random.bits(for_questions))
         sampled = [self.benchmark.sample(episode, self.questions, seed) for episode in episodes]
         repeated = [episode for episode in sampled for _ in range(times)]
-        reader = TextAgent(agent, _current(self.frozen, arrays), self.tokenizer)
         size = played_together(self.config, mesh_of(reader.params.model))
-        mine = my_share(len(repeated))
-        keys = jax.random.split(for_tokens, len(repeated))[np.array(mine)]
-        return play(reader, [repeated[n] for n in mine], keys, size, self.room)
+        mine, keys = my_share(len(repeated)), jax.random.split(for_tokens, len(repeated))
+        for first in range(0, len(mine), size):
+            some = mine[first : first + size]
+            yield from play(reader, [repeated[n] for n in some], keys[np.array(some)], size=size)
 
-    def _reward(self, played: Played) -> float | None:
-        each = list(map(self.reward, played.replies, played.episode.questions))
-        return None if None in each else float(np.mean(np.array(each)))
-
-
-def _tally(trajectory: Trajectory) -> dict[str, int]:
-    """Sums over the steps, of the parts that the agent has."""
-    steps, totals = trajectory.steps, {}
-    if steps.pairs is not None:
-        totals["pairs_per_write"] = int(steps.pairs.real.sum())
-    if steps.write is not None:
-        totals["rejected_writes"] = int(steps.write.rejected.sum())
-    return {"writes": int(steps.triggered.sum())} | totals if totals else {}
+    def _scores(self, played: Played) -> list[float | None]:
+        """Of each question, or of the dialogue."""
+        if self.reward is not None:
+            return list(map(self.reward, played.replies, played.episode.questions))
+        assert played.result is not None
+        if failure := played.result.details.get("simulator_failure"):
+            logging.getLogger(__name__).warning("The simulator failed. %s", failure)
+        return [played.result.score]
 
 
-def _of_writes(tallies: Sequence[dict[str, Any]]) -> dict[str, float | None]:
-    if "writes" not in tallies[0]:
-        return {}
-    writes = sum(tally["writes"] for tally in tallies)
-    names = [name for name in ("pairs_per_write", "rejected_writes") if name in tallies[0]]
-    shares = {n: sum(tally[n] for tally in tallies) / writes if writes else None for n in names}
-    return {"writes": writes / len(tallies)} | shares
-
-
-@cache
-def _warn_of_no_writes(agent: str) -> None:
-    logging.getLogger(__name__).warning(
-        "In a whole step, %s wrote nothing: the text fits context_budget. Lower that.", agent
-    )
-
-
-def _as_text(played: Played, reward: float | None) -> dict[str, Any]:
-    answers = [
-        {"question": question.text, "answer": question.answer, "prediction": reply}
-        for question, reply in zip(played.episode.questions, played.replies, strict=True)
-    ]
-    did = {"actions": list(played.actions), "pairs": played.pairs, "summary": played.summary}
-    return {"reward": reward, "answers": answers} | {k: v for k, v in did.items() if v}
+def _examiner(config: Training, base: Base, tokenizer: Tokenizer) -> Examiner:
+    settings = config.credit.fine_mem
+    if not settings.model:
+        return Examiner(config, base.model, tokenizer, settings.questions)
+    model = load_model(settings.model, config.dtype)
+    return Examiner(config, model, load_tokenizer(settings.model), settings.questions)
 
 
 def grpo_objective(
@@ -166,20 +199,43 @@ def grpo_objective(
     config = replace(config, context_spans=config.context_spans or benchmark.context_spans)
     reward = find_reward(config, benchmark, out)
     agent = make_entrants([settings.agent], False, config)[0].agent
-    acts = any(episode.task for episode in splits["train"])
+    episodes = [episode for split in splits.values() for episode in split]
     parts = {
         "extraction": agent.reading.extraction,
         "summary": agent.reading.summary,
-        "action": acts,
+        "edit": agent.reading.managing,
+        "action": any(episode.task or episode.scenario for episode in splits["train"]),
+        "answer": not benchmark.converses,
     }
-    require_kinds(settings, [*(kind for kind, part in parts.items() if part), "answer"])
-    explorer = sampling_with(agent, Sampler(settings.temperature))
+    require_kinds(settings, [kind for kind, part in parts.items() if part])
+    require_fit(config, agent, episodes)
     params = prepare(agent, base.model, tokenizer, seed_key(config.seed))
-    frozen = Frozen(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
 
     questions = 1 if agent.reading.question_aware else settings.questions
-    room = room_for(agent, tokenizer, [e for split in splits.values() for e in split], questions)
-    player = _Player(config, benchmark, reward, tokenizer, frozen, room, questions)
+    in_training: _Play
+    if benchmark.converses:
+        cast = make_cast(
+            config, out / TOY if config.model == TOY else config.model, out / "verdicts"
+        )
+        scenario_of = sided(config, cast, episodes[0])
+        form = scenario_of(episodes[0]).form(config.dialogue)
+        agent, params = in_dialogue(agent, params, tokenizer, form)
+        in_training = held_out = partial(play_dialogues, cast=cast, scenario_of=scenario_of)
+    else:
+        room, quiz = room_for(agent, tokenizer, episodes, questions), None
+        if "memory" in config.credit.needs:  # its quizzes come after each step, in the same room
+            agent = replace(agent, reading=replace(agent.reading, segment_steps=1))
+            most = config.credit.fine_mem.questions, config.extraction.question_tokens + 2
+            room = room._replace(
+                questions=max(room.questions, most[0]), tokens=max(room.tokens, most[1])
+            )
+            quiz = _examiner(config, base, tokenizer)
+        in_training, held_out = partial(play, room=room, quiz=quiz), partial(play, room=room)
+
+    explorer = sampling_with(agent, Sampler(settings.temperature))
+    frozen = Frozen(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
+    assigner = make_assigner(config, benchmark, tokenizer, episodes)
+    player = _Player(config, benchmark, reward, tokenizer, frozen, questions, assigner)
 
     def refresh(arrays: Arrays, steps_done: int) -> Arrays:
         every = settings.refresh_every
@@ -190,9 +246,9 @@ def grpo_objective(
 
     return Objective(
         frozen,
-        draw=partial(player.draw, explorer),
+        draw=partial(player.draw, explorer, in_training),
         measure=partial(measure, explorer, settings),
-        assess=partial(player.assess, agent),
+        assess=partial(player.assess, agent, held_out),
         headline="reward",
         trainable={},
         kept={"rule": params.rule},

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import select, take
 from jaxmem.errors import require
@@ -18,9 +19,11 @@ from jaxmem.memory.unrolling import Unrolling
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import Trajectory
 from jaxmem.rollout.params import Params
-from jaxmem.rollout.replay import actions_of, replay
+from jaxmem.rollout.replay import TARGET, actions_of, replay
 from jaxmem.training.base import Base
 from jaxmem.training.config import Grpo
+from jaxmem.training.credit.base import Credit
+from jaxmem.training.credit.layout import by_kind
 from jaxmem.training.objective import Arrays, Metrics
 from jaxmem.training.policy_gradient import group_advantages, token_sums, token_weights
 
@@ -38,11 +41,14 @@ class Rollout(NamedTuple):
     """One row of a batch."""
 
     trajectory: Trajectory
-    advantage: Float[Array, ""]
+    advantage: Float[Array, "*tokens"]
+    """One for all its trained tokens, or one for each in the order of sampling."""
     weight: Float[Array, ""]
     """Of each of its tokens in the loss,"""
     share: Float[Array, ""]
     """and in the other metrics, which are means over all tokens."""
+    likelihood_weight: Float[Array, ""] | None = None
+    """Of the log-probability of the trajectory's `target`."""
 
 
 def measure(
@@ -58,7 +64,13 @@ def measure(
         through_writes=None if mode == "off" else Unrolling(mode),
         remat=settings.remat,
     )
-    sums = token_sums(replayed.values(), rollout.advantage, settings.clip, settings.kl)
+    target, chosen = replayed.pop(TARGET, None), {kind: x.chosen for kind, x in replayed.items()}
+    advantages = by_kind(jnp.atleast_1d(rollout.advantage), chosen)
+    sums = token_sums(
+        replayed.values(), map(advantages.__getitem__, replayed), settings.clip, settings.kl
+    )
+    if target is not None and rollout.likelihood_weight is not None:
+        sums["loss"] -= rollout.likelihood_weight * target.log_probs.sum()
     loss = sums["loss"] * rollout.weight
     return {name: x * rollout.share for name, x in sums.items()} | {"loss": loss}
 
@@ -69,12 +81,18 @@ def as_rollouts(
     rewards: Float[Array, "groups group"],
     counts: Int[Array, "rollouts"],
     which: Int[Array, "trajectories"] | slice = slice(None),
+    teaches: Bool[Array, "rollouts"] | None = None,
 ) -> Rollout:
-    """`rewards` and `token_count`s are the whole step's, and the trajectories are `which` of it."""
+    """`rewards` and `token_count`s are the whole step's, and the trajectories are `which` of it.
+
+    Args:
+        teaches: whether each rollout's group has any credit, if that is not plain GRPO's.
+    """
     advantages = group_advantages(rewards)
+    if teaches is None:
+        teaches = jnp.repeat(advantages.any(1), rewards.shape[1])
     # Without a KL term, a tied group has no gradient. It is emptied, and so its replay is skipped.
-    teaches = advantages.any(1) | ~advantages.any() | bool(settings.kl)
-    kept = jnp.repeat(teaches, rewards.shape[1])
+    kept = teaches | ~teaches.any() | bool(settings.kl)
     replayed = jax.vmap(select)(
         kept[which], trajectories, jax.tree.map(jnp.zeros_like, trajectories)
     )
@@ -83,6 +101,15 @@ def as_rollouts(
         token_weights(counts * kept, "token"),
     )
     return Rollout(replayed, *take((advantages.reshape(-1), weight, share), which))
+
+
+def with_credit(rollouts: Rollout, credit: Credit) -> Rollout:
+    """The advantages' width follows from the trajectories', so that it compiles nothing new."""
+    width = sum(x.generation.chosen[0].size for x in actions_of(rollouts.trajectory).values())
+    advantages = np.pad(credit.advantages, [(0, 0), (0, width)])[:, :width]
+    return rollouts._replace(
+        advantage=jnp.asarray(advantages), likelihood_weight=jnp.asarray(credit.likelihood_weight)
+    )
 
 
 def require_kinds(settings: Grpo, sampled: Collection[str]) -> None:

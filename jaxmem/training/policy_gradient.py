@@ -12,11 +12,13 @@ from jaxmem.rollout.replay import Replayed
 Aggregation = Literal["token", "sequence", "sum"]
 
 
-def group_advantages(rewards: Float[Array, "*groups group"]) -> Float[Array, "*groups group"]:
+def group_advantages(
+    rewards: Float[Array, "*groups group"], least_spread: float = 0
+) -> Float[Array, "*groups group"]:
     """A = (R − mean R) / (std R + 1e-6). A reward of NaN is missing: it has no part, and A = 0."""
     # Measured from their best, equal rewards are exactly 0, and rounding gives them no advantage.
     rewards -= jnp.nanmax(rewards, -1, keepdims=True)
-    spread = jnp.nanstd(rewards, -1, ddof=1, keepdims=True)
+    spread = jnp.maximum(jnp.nanstd(rewards, -1, ddof=1, keepdims=True), least_spread)
     return jnp.nan_to_num((rewards - jnp.nanmean(rewards, -1, keepdims=True)) / (spread + 1e-6))
 
 
@@ -37,11 +39,11 @@ def kl_estimate(log_probs: Array, reference: Array) -> Array:
 
 
 def token_sums(
-    replayed: Iterable[Replayed], advantage: Array, clip: float, kl: float
+    replayed: Iterable[Replayed], advantages: Iterable[Array], clip: float, kl: float
 ) -> dict[str, Array]:
     """The loss and its diagnostics, each summed over the chosen tokens of one rollout."""
 
-    def sums(tokens: Replayed) -> dict[str, Array]:
+    def sums(tokens: Replayed, advantage: Array) -> dict[str, Array]:
         ratio = jnp.exp(tokens.log_probs - tokens.sampled)
         gain = clipped_surrogate(ratio, advantage, clip)
         divergence = kl_estimate(tokens.log_probs, tokens.reference)
@@ -53,4 +55,4 @@ def token_sums(
         }
         return {name: x.sum(where=tokens.chosen) for name, x in terms.items()}
 
-    return jax.tree.map(lambda *values: sum(values), *map(sums, replayed))
+    return jax.tree.map(lambda *values: sum(values), *map(sums, replayed, advantages))

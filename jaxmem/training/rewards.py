@@ -9,21 +9,27 @@ import numpy as np
 from jaxmem.data.episodes import Question
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.evaluation.benchmarks import Benchmark
-from jaxmem.evaluation.judge import Judge, require_judge
+from jaxmem.evaluation.judge import Judge, require_usable
 from jaxmem.settings import imported
-from jaxmem.training.config import Reward, Training
+from jaxmem.training.config import Grpo, Reward, Training
 
 
-def find_reward(config: Training, benchmark: Benchmark, out: Path) -> Reward:
-    """`f1`, `em` and `judge` are the benchmark's own."""
+def find_reward(config: Training, benchmark: Benchmark, out: Path) -> Reward | None:
+    """`f1`, `em` and `judge` are the benchmark's own. A dialogue has none: it scores itself."""
     name = config.grpo.reward
+    if benchmark.converses:
+        require(
+            name == Grpo.reward, f"{benchmark.name} scores its own dialogues: leave grpo.reward."
+        )
+        require_usable(config.judge)
+        return None
     if callable(name) or ":" in name:
         function = name if callable(name) else imported(name)
         require(callable(function), f"grpo.reward: {name} must be a function.")
         return _checked(function)
     if name == "judge":
         require(bool(config.judge.model), "grpo.reward = judge needs a judge.model.")
-        require_judge(config.judge)
+        require_usable(config.judge)
         judge = Judge(config.judge, out / "verdicts")
         return lambda reply, question: judge(benchmark.checks(reply, question)) if reply else 0.0
     if name not in ("f1", "em"):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmem.errors import require
+from jaxmem.evaluation.benchmarks import find_benchmark
 from jaxmem.host.hub import checkpoint_folder
 from jaxmem.host.progress import Report, silent
 from jaxmem.models.checkpoint import load_model
@@ -14,8 +15,8 @@ from jaxmem.models.sharding import placed
 from jaxmem.models.toy import write_toy_checkpoint
 from jaxmem.parallel.mesh import local, make_mesh, off_the_mesh
 from jaxmem.parallel.processes import as_one_run, connect, from_leader, in_all
-from jaxmem.rollout.agents import seed_key
-from jaxmem.settings import TOY
+from jaxmem.rollout.agents import Settings, seed_key
+from jaxmem.settings import TOY, with_defaults
 from jaxmem.text.tokenizer import load_tokenizer
 from jaxmem.training.base import make_base, starting_arrays
 from jaxmem.training.checkpoints import Checkpoints
@@ -25,9 +26,16 @@ from jaxmem.training.folder import checkpoints_folder, claim, require_reach
 from jaxmem.training.grpo import grpo_objective
 from jaxmem.training.loop import Run, optimise
 from jaxmem.training.meta import meta_objective
+from jaxmem.training.scoring import scorer_objective
 from jaxmem.training.sft import sft_objective
 
-_OBJECTIVES = {"meta": meta_objective, "sft": sft_objective, "grpo": grpo_objective}
+_OBJECTIVES = {
+    "meta": meta_objective,
+    "sft": sft_objective,
+    "grpo": grpo_objective,
+    "ranker": scorer_objective,
+    "rubric": scorer_objective,
+}
 
 
 def train(
@@ -44,6 +52,8 @@ def train(
     require(last > 0, "--steps must be 1 or more.")
     require(bool(config.learn.rates), "Nothing to train. Give a rate under learn, as learn.model.")
     connect(config.mesh)
+    if config.objective == "grpo":
+        config = with_defaults(config, Settings(), find_benchmark(config.data.benchmark).settings)
     mesh, key = make_mesh(config.mesh), seed_key(config.seed)
     report("reading the examples", 0, 1)
     splits, checkpoints = load_examples(config), checkpoints_folder(out, config.checkpoints)

@@ -61,7 +61,7 @@ def test_a_task_is_read_as_its_transcript_would_be_and_resumes(reader, tmp_path)
         text in weights.tokenizer.decode(prompt) for text in ("Reply 1", "Where?", known.actions[0])
     )
     assert (
-        greedy(weights, prompt, 4, weights.params.actor.stop.stops)
+        greedy(weights, prompt, 4, weights.params.actor.constraint.stops)
         == known.state.actions.to_lists()[1]
     )
 
@@ -99,7 +99,7 @@ def test_a_group_of_tasks_equals_each_alone_and_an_empty_action_closes_its_cue(r
         assert_close(take(together, index), run(segment), 1e-3)
     actor = window.params.actor
     mute = window.params._replace(
-        actor=actor._replace(stop=StopAt(jnp.ones_like(actor.stop.stops)))
+        actor=actor._replace(constraint=StopAt(jnp.ones_like(actor.constraint.stops)))
     )
     state, (steps, *_) = run(segments[0], mute)
     assert steps.action.prompts.mask.any((1, 2)).tolist() == [True, False, True, False]

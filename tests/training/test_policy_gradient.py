@@ -57,7 +57,7 @@ def test_a_clipped_token_has_no_gradient(advantage, slopes, gain):
 
     def sums(log_probs, kl=0):
         tokens = Replayed(chosen, zeros, log_probs, zeros, zeros)
-        return token_sums([tokens], jnp.float32(advantage), 0.2, kl)
+        return token_sums([tokens], [jnp.float32(advantage)], 0.2, kl)
 
     log_ratios = jnp.log(jnp.array([0.5, 1, 1.5, 9]))
     divergence = sum(1 / ratio - 1 + np.log(ratio) for ratio in (0.5, 1, 1.5))

@@ -37,6 +37,15 @@ def recall_material() -> dict[str, Any]:
     return tomllib.loads(read_text(_FOLDER / "recall.toml"))
 
 
+@cache
+def chronos_material() -> dict[str, Any]:
+    return tomllib.loads(read_text(_FOLDER / "chronos.toml"))
+
+
+def scenarios(kind: str) -> Path:
+    return _FOLDER / f"{kind}.jsonl"
+
+
 def demo_episode() -> Episode:
     chat = read_json_object(_FOLDER / "demo.json")
     turns = [Turn(m["content"], m["name"], m["time"]) for m in chat["messages"]]

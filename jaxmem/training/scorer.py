@@ -1,0 +1,92 @@
+"""A learned reward: a small head on a decoder's last state, for ranking or for rubrics."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Array, Float
+
+from jaxmem.batching import bucket
+from jaxmem.errors import InputError, require
+from jaxmem.host.files import write_bytes
+from jaxmem.models.checkpoint import load_model
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.forward import forward
+from jaxmem.text.conversations import encode_conversation
+from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
+from jaxmem.tokens import Tokens
+
+FORMAT = 1
+_HIDDEN = 64
+
+
+class Head(NamedTuple):
+    reads: Float[Array, "width hidden"]
+    compares: Float[Array, "hidden hidden"]
+    """Takes how a reply differs from the mean of its list."""
+    gives: Float[Array, "hidden outputs"]
+    bias: Float[Array, "outputs"]
+
+    @classmethod
+    def initial(cls, width: int, outputs: int, key: Array) -> "Head":
+        reads = jax.random.normal(key, (width, _HIDDEN)) * width**-0.5
+        zeros = (jnp.zeros(shape) for shape in ((_HIDDEN, _HIDDEN), (_HIDDEN, outputs), outputs))
+        return cls(reads, *zeros)
+
+
+@jax.jit
+def score_list(model: Decoder, head: Head, texts: Tokens) -> Float[Array, "replies outputs"]:
+    """Logits for a list of replies, in any order. An empty row is padding."""
+    hidden = forward(model, texts, {}).hidden[jnp.arange(len(texts.ids)), texts.length - 1]
+    x = jax.nn.standardize(model.norm(hidden)) @ head.reads
+    apart = x - x.mean(0, where=texts.length[:, None] > 0)
+    return jax.nn.gelu(x + apart @ head.compares) @ head.gives + head.bias
+
+
+def encode_reply(tokenizer: Tokenizer, context: str, reply: str, most: int) -> list[int]:
+    """Of a text that is too long, the end."""
+    messages = [{"role": "user", "content": context}, {"role": "assistant", "content": reply}]
+    return encode_conversation(tokenizer, messages)[0][-most:]
+
+
+def save_scorer(path: Path, head: Head, kind: str, model: str, max_tokens: int) -> None:
+    """`model` is an id, or a folder, which may be relative to the file."""
+    about = {"format": FORMAT, "kind": kind, "model": model, "max_tokens": max_tokens}
+    arrays = {name: np.asarray(x) for name, x in head._asdict().items()}
+    write_bytes(path, safetensors.numpy.save(arrays, {"jaxmem": json.dumps(about)}))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: Decoder
+    tokenizer: Tokenizer
+    head: Head
+    max_tokens: int
+
+    def __call__(self, replies: Sequence[tuple[str, str]]) -> np.ndarray:
+        """Logits for (context, reply) pairs that are one list. Equal pairs get equal scores."""
+        ids = [encode_reply(self.tokenizer, *pair, self.max_tokens) for pair in replies]
+        texts = Tokens.batch(ids, bucket(max(map(len, ids)), min(self.max_tokens, 256)))
+        scores = np.asarray(score_list(self.model, self.head, texts))
+        return scores[list(map(ids.index, ids))]
+
+
+def load_scorer(path: str | Path, kind: str) -> Scorer:
+    """`kind` is the objective that must have trained it: `ranker` or `rubric`."""
+    path = Path(path).expanduser()
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            about = json.loads((file.metadata() or {})["jaxmem"])
+            require(about["format"] == FORMAT, f"{path} needs a newer jaxmem.")
+            require(about["kind"] == kind, f"{path} is a {about['kind']}, and not a {kind}.")
+            head = Head(*(jnp.asarray(file.get_tensor(name)) for name in Head._fields))
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is not the scorer.safetensors of a {kind} run.") from error
+    model = beside if (beside := path.parent / about["model"]).is_dir() else about["model"]
+    return Scorer(load_model(model), load_tokenizer(model), head, about["max_tokens"])

@@ -1,0 +1,82 @@
+"""A user with a fixed profile, a changing state and hidden thoughts (after UserLM-R1)."""
+
+import re
+from typing import NamedTuple
+
+from jaxmem.sampling.form import Lines, Option
+from jaxmem.text import roles
+from jaxmem.users.settings import Dialogue
+from jaxmem.users.speakers import read_fields
+
+LARGEST_CHANGE = 10
+_AXES = ("anger", "trust", "patience")
+_FIELDS = ("thought", "goal", *_AXES, "say", "continue")
+
+
+class Reaction(NamedTuple):
+    """Only `say` reaches the agent."""
+
+    thought: str
+    goal: str
+    """A new one, if there is one."""
+    anger: float
+    trust: float
+    patience: float
+    """These three are changes."""
+    say: str
+    goes_on: bool
+
+
+class UserState(NamedTuple):
+    goal: str = "whatever this person would want here"
+    anger: float = 20
+    """Any bad feeling, from 0 to 100 like the next two."""
+    trust: float = 50
+    patience: float = 70
+
+    def after(self, reaction: Reaction) -> "UserState":
+        moved = (getattr(self, axis) + getattr(reaction, axis) for axis in _AXES)
+        return UserState(reaction.goal or self.goal, *(min(max(x, 0), 100) for x in moved))
+
+
+class Persona(NamedTuple):
+    profile: str
+    state: UserState = UserState()
+    """As it starts."""
+
+
+def user_brief(profile: str, state: UserState) -> str:
+    numbers = {axis: round(getattr(state, axis)) for axis in _AXES}
+    about = roles.AS_USER.format(profile=profile)
+    return about + roles.USER_STATE.format(goal=state.goal, **numbers)
+
+
+def reaction_form(settings: Dialogue) -> Lines:
+    changes = [f"{n:+d}" if n else "0" for n in range(-LARGEST_CHANGE, LARGEST_CHANGE + 1)]
+    return [
+        [Option("Thought:", settings.thought_tokens)],
+        [Option("Goal: same"), Option("Goal: now", settings.thought_tokens // 2 + 1)],
+        *([Option(f"{axis.title()}: {change}") for change in changes] for axis in _AXES),
+        [Option("Say:", settings.reply_tokens)],
+        [Option("Continue: yes"), Option("Continue: no")],
+    ]
+
+
+def parse_reaction(reply: str) -> Reaction:
+    """Raises `ValueError`, in words that the model is then shown."""
+    fields = read_fields(reply, *_FIELDS)
+
+    def found(name: str, pattern: str) -> str:
+        if not (match := re.match(pattern, fields.get(name, ""), re.IGNORECASE)):
+            raise ValueError(f"the line {name.title()} is missing or is not as described.")
+        return match[1]
+
+    def change(axis: str) -> float:
+        number = float(found(axis, r"[*_]*([-+−–]?\d+(?:\.\d+)?)").translate({8722: 45, 8211: 45}))
+        return min(max(number, -LARGEST_CHANGE), LARGEST_CHANGE)
+
+    goal = re.sub(r"(?i)^(?:same\b.*|now\b[:,]? ?)", "", fields.get("goal", ""))
+    anger, trust, patience = map(change, _AXES)
+    goes_on = found("continue", r"\W*(yes|no)\b").lower() == "yes"
+    say = found("say", "(.+)" if goes_on else "(.*)")
+    return Reaction(fields.get("thought", ""), goal, anger, trust, patience, say, goes_on)

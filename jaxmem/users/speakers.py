@@ -1,0 +1,73 @@
+"""A model that writes a turn: a local checkpoint held to a form, or one behind a URL."""
+
+import re
+from collections.abc import Callable
+from functools import cache, cached_property
+
+import jax
+
+from jaxmem.batching import bucket, take
+from jaxmem.errors import require
+from jaxmem.models.checkpoint import load_model
+from jaxmem.models.decoder import Decoder
+from jaxmem.sampling.decode import generate
+from jaxmem.sampling.form import Form, Lines, make_form
+from jaxmem.sampling.sampler import Sampler
+from jaxmem.text.template import Prompt, compile_prompt
+from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
+from jaxmem.tokens import Tokens, join
+from jaxmem.users.settings import User
+
+Speaker = Callable[[str, Lines, int], str]
+"""From a prompt, the form that its reply should have, and a seed, to the reply."""
+
+
+class _Local:
+    """It loads when it first speaks."""
+
+    def __init__(self, name: str, sampler: Sampler, dtype: str) -> None:
+        self._name, self._sampler, self._dtype = name, sampler, dtype
+        self._form = cache(self._make_form)
+
+    @cached_property
+    def _loaded(self) -> tuple[Decoder, Tokenizer]:
+        return load_model(self._name, self._dtype), load_tokenizer(self._name)
+
+    def _make_form(self, lines: Lines) -> Form:
+        model, tokenizer = self._loaded
+        return make_form(lines, tokenizer, model.config.vocab_size)
+
+    def __call__(self, text: str, lines: Lines, seed: int) -> str:
+        (model, tokenizer), form = self._loaded, self._form(tuple(map(tuple, lines)))
+        template = compile_prompt(Prompt("", (), "{text}"), tokenizer, ["text"])
+        ids, limit = template.encode(tokenizer, "text", text), model.config.max_positions
+        require(len(ids) <= limit, f"{len(ids)} tokens are more than {self._name} can read.")
+        shown = template.fill(text=Tokens.of(ids, bucket(len(ids), 512)))
+        generation = generate(
+            model,
+            take(join(template.head, shown), None),
+            jax.random.key(seed),
+            max_tokens=form.longest,
+            constraint=form,
+            sampler=self._sampler,
+        )
+        return tokenizer.decode(generation.tokens.to_lists()[0]).strip()
+
+
+def make_speaker(user: User, dtype: str = "auto") -> Speaker:
+    """A server cannot be held to a form, so the prompt has to describe it."""
+
+    def remote(text: str, lines: Lines, seed: int) -> str:
+        reply = user.complete(text, user.max_tokens, user.temperature)
+        return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
+
+    return remote if user.url else _Local(user.model, Sampler(user.temperature), dtype)
+
+
+def read_fields(reply: str, *names: str) -> dict[str, str]:
+    """The lines of a form, in any case and with any Markdown. Each runs on to the next label."""
+    label = rf"^[^\w\n]*({'|'.join(names)})[*_ ]*[:：][*_]*"
+    _, *parts = re.split(label, reply, flags=re.IGNORECASE | re.MULTILINE)
+    values = (" ".join(text.replace("```", "").split()) for text in parts[1::2])
+    # If the model goes on to invent later turns, the first is its own.
+    return dict(reversed(list(zip(map(str.lower, parts[::2]), values, strict=True))))
