@@ -79,8 +79,14 @@ def test_the_manual_gives_the_defaults_of_probing_and_pruning():
     assert documented_defaults("pruning.md") == defaults(jaxmem.Pruning())
 
 
+def test_the_manual_gives_the_defaults_of_profiling():
+    own = {key: value for key, value in defaults(jaxmem.Profiling()).items() if "." not in key}
+    assert documented_defaults("simulators.md") == own
+
+
 def test_the_manual_gives_every_default():
-    assert documented_defaults("settings.md", "training.md", "grpo.md", "scaling.md") == {
+    pages = "settings.md", "training.md", "grpo.md", "credit.md", "dialogues.md", "scaling.md"
+    assert documented_defaults(*pages) == {
         key: value
         for key, value in defaults(jaxmem.Training()).items()
         if not re.match(r"prompts\.|learn\.|\w+\.sampler\.", key)

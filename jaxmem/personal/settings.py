@@ -28,6 +28,7 @@ class Replying(Answering):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.context_tokens > self.max_tokens, "context_tokens must exceed max_tokens.")
+        require(not self.flow, "flow is for `jaxmem eval`. A stored memory cannot decode by it.")
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ AS_USER = (
 USER_STATE = """
 Your goal now: {goal}
 From 0 to 100, your anger is {anger}, your trust {trust} and your patience {patience}.
-Your turn has seven lines, each a name, a colon and a value. First your private Thought. Then your \
-Goal, which is "same", or "now" and a new one. Then how much your Anger, Trust and Patience change, \
-from -10 to +10. Then what you Say, which is all that the Agent hears. Last Continue, yes or no."""
+Your turn has seven lines, each a name, a colon and a value. First your private Thought. Then \
+your Goal, which is "same", or "now" and a new one. Then how much your Anger, Trust and Patience \
+change, from -10 to +10. Then what you Say, which is all that the Agent hears. Last Continue, yes \
+or no."""
 MALFORMED = "\nYour last try could not be used: {reason} Write exactly those lines."
 
 WATCHING = """You are the Agent. You watch a shop's listings for the User, who is often away.

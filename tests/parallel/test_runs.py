@@ -134,6 +134,21 @@ def test_a_killed_run_resumes_on_other_devices_and_ends_as_on_one(
     assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
+def test_credit_for_a_group_that_two_processes_share(checkpoint, episodes, tmp_path, launch):
+    (config := tmp_path / "grpo.toml").write_text('objective = "grpo"')
+    changes = sets(
+        *(*tiny.SETTINGS, f"model={checkpoint}", f"data.train={episodes}", "steps=2", "batch=1"),
+        *("grpo.agent=none", "grpo.group=3", "grpo.remat=false", "learn.model=1e-4"),
+        *(f"grpo.reward={__name__}:letters", "credit.methods=['cot_flow', 'shear']"),
+        "credit.shear.right=3",
+    )
+    command = ["train", str(config), *changes, "--out"]
+    both = launch([*command, str(tmp_path / "two")])
+    main([*command, str(tmp_path / "one")])
+    finish(both, tmp_path)
+    assert_same_training(tmp_path / "two", tmp_path / "one")
+
+
 def test_fine_tuning_in_two_processes_with_texts_of_other_lengths(tmp_path, launch):
     pairs = [{"question": "Where? " * (1 + 40 * (p == "Oslo")), "answer": p} for p in PLACES]
     data = samples.write_lines(tmp_path / "pairs.jsonl", pairs)

@@ -25,12 +25,15 @@ from jaxmem.rollout.params import prepare
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.training.base import Base
 from jaxmem.training.config import Grpo
+from jaxmem.training.credit.assigning import assign_all
+from jaxmem.training.credit.settings import CotFlow, Ctc, FineMem, Latent, Rlrr, Shear
 from jaxmem.training.gradient import deal, mean_gradient
 from jaxmem.training.groups import sampling_with
 from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure
 from jaxmem_kernels import using
 from jaxmem_kernels.tpu import Tpu
 from tests.helpers import assert_close, random_delta, stack
+from tests.training.test_credit import random_group
 
 pytestmark = pytest.mark.mesh
 KEY = jax.random.key(0)
@@ -193,6 +196,14 @@ def test_a_rollout_works_under_pmap(group, rollouts):
     agent, params, *episodes = group
     played = jax.pmap(partial(one_episode, agent), in_axes=(None, 0, 0))(params, *episodes)
     assert_close(played, rollouts(None, False)[0], 2e-3)
+
+
+def test_each_method_of_credit_gives_on_a_mesh_what_it_gives_alone():
+    groups = stack([random_group(seed) for seed in range(8)])
+    for method in (FineMem(), Ctc(), Latent(), Shear(4, 3), Rlrr(), CotFlow()):
+        on_one, on_mesh = (assign_all((method,), mesh, groups) for mesh in (None, mesh_of(4, 2)))
+        assert len(on_mesh.advantages.sharding.device_set) == 8
+        assert_close(on_mesh, on_one, 1e-3)
 
 
 def test_a_mesh_that_is_too_large_is_refused():

@@ -18,6 +18,7 @@ from jaxmem.training.groups import play, room_for, sampling_with
 TURNS = tuple(Turn(f"{name} keeps {n} bees and a red kayak.") for n, name in enumerate("ABCDEFGH"))
 QUESTIONS = (Question("0", "Who keeps bees?", "A"), Question("1", "What is red?", "a kayak"))
 UNDER_DELTA = ("extraction.under_fast_weights=true", "sgd.learning_rate=1")
+FEW_EDITS = ("managing.edits=2", "managing.note_tokens=3", "prompts.manage.examples=[]")
 
 
 def tool(number, actions):
@@ -31,7 +32,7 @@ SEARCH = Episode("search", (), QUESTIONS, task=Task(tool, 0, ("Who?", "What?", "
 def rollout(reader, episode):
     reader = replace(reader, agent=sampling_with(reader.agent, Sampler(0.8)))
     room = room_for(reader.agent, reader.tokenizer, [episode], 2)
-    [played] = play(reader, [episode], jax.random.split(jax.random.key(0), 1), 1, room)
+    [played] = play(reader, [episode], jax.random.split(jax.random.key(0), 1), size=1, room=room)
     return reader.agent, reader.params, played.trajectory
 
 
@@ -41,6 +42,7 @@ def rollout(reader, episode):
         pytest.param(
             "tmem", UNDER_DELTA, SEARCH, {"action", "extraction", "answer"}, marks=pytest.mark.slow
         ),
+        pytest.param("managed", FEW_EDITS, STREAM, {"edit", "answer"}, marks=pytest.mark.slow),
         ("summary", (), STREAM, {"summary", "answer"}),
         pytest.param("hybrid", (), STREAM, {"extraction", "answer"}, marks=pytest.mark.slow),
     ],

@@ -13,10 +13,10 @@ import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
+from jaxmem.text.conversations import encode_conversation
 from jaxmem.training import sft as sft_module
 from jaxmem.training import trainer
 from jaxmem.training.gradient import deal, mean_gradient
-from jaxmem.text.conversations import encode_conversation
 from jaxmem.training.update import TrainState, update
 from tests.helpers import assert_close
 from tests.memory.oracles import FACTS

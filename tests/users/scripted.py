@@ -1,0 +1,45 @@
+"""Stand-ins for models, which read only the text that a model would be shown."""
+
+import re
+
+
+def reaction(anger=0, trust=0, patience=0, say="Go on.", goes_on="yes", goal="same"):
+    return (
+        f"Thought: SECRET\nGoal: {goal}\nAnger: {anger:+}\nTrust: {trust:+}\n"
+        f"Patience: {patience}\nSay: {say}\nContinue: {goes_on}"
+    )
+
+
+def moody(prompt, *_):
+    """Calmed by an apology, and angered by anything else."""
+    last = re.findall("^Agent: (.*)", prompt, re.MULTILINE)[-1:]
+    return reaction(-10, 10) if "sorry" in "".join(last) else reaction(10, -10)
+
+
+class Watcher:
+    """A right agent for `chronos`, but for the `habits` that it is given."""
+
+    def __init__(self, *habits):
+        self.habits, self.wish, self.watched = habits, None, ""
+
+    def __call__(self, move):
+        said, action, trigger = move.heard[-1].text, "ASK", "none"
+        if wish := re.search(
+            r"the (\w+) in (\w+), for at most (\d+)\. (?:Check on day (\d+))?", said
+        ):
+            self.wish, action = wish.groups(), "SET_TRIGGER"
+            self.watched = f"{self.watched * ('keeps old' in self.habits)} {wish[1]}"
+        item, quality, limit, day = self.wish or ("?", "?", 0, None)
+        if said.startswith("Day"):
+            price = re.search(rf"{quality} {item} for (\d+)", said)
+            good = price and int(price[1]) <= int(limit)
+            action = "FOLLOW_UP" if good or "eager" in self.habits else "KEEP_SILENT"
+        action = {"take it.": "COMPLETE", "give up.": "CANCEL"}.get(said[-8:], action)
+        status = {"ASK": "PENDING", "COMPLETE": "COMPLETED", "CANCEL": "FAILED"}.get(action)
+        if not status and "no trigger" not in self.habits:
+            trigger = f"day {day}" if day else f"watch {self.watched}"
+        limit = f"{limit}0" if "sloppy" in self.habits else limit
+        return (
+            f"Intent: a {item}\nConstraints: {quality} and under {limit}\n"
+            f"Action: {action}\nStatus: {status or 'IN_PROGRESS'}\nTrigger: {trigger}\nSay: Fine."
+        )
