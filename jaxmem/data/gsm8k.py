@@ -16,7 +16,7 @@ SOURCE = Source(
 _LAYOUT = '{"question", "answer": "... #### 18"}'
 # A minus behind a digit is a subtraction, and a comma is a separator only before three digits.
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−]\$?)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
-_CONCLUSION = re.compile(r"####|answer is", re.IGNORECASE)
+_CONCLUSION = re.compile(r"####|answer is\b|\\boxed", re.IGNORECASE)
 
 
 def _numbers(text: str) -> list[Decimal]:
@@ -24,7 +24,7 @@ def _numbers(text: str) -> list[Decimal]:
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number after the last `####` or "answer is", or else the last in the text."""
+    """The first number after the last `####`, "answer is" or box, or else the last of all."""
     *before, conclusion = _CONCLUSION.split(text)
     found = (before and _numbers(conclusion)[:1]) or _numbers(text)[-1:]
     return found[0] if found else None

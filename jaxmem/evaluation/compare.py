@@ -19,6 +19,10 @@ from jaxmem.rollout.agents import OF_THE_RUN, Settings
 from jaxmem.settings import as_assignments
 
 _COSTS = ("seconds", "pairs", "peak_memory_bytes")
+_OF_THE_OTHER_SIDE = (
+    *("user.model", "user.temperature", "user.profile", "chronos.scripted"),
+    *("dialogue.rounds", "dialogue.reply_tokens", "dialogue.thought_tokens"),
+)
 _log = logging.getLogger(__name__)
 
 
@@ -81,6 +85,8 @@ def compare(
         _log.warning("The sources were made from different data files.")
     if not chosen.judge.model and len(_values(headers, "judge.model") | set([""] * len(files))) > 1:
         _log.warning("The sources have different judges. Name one for all with --set judge.model.")
+    if found.converses:
+        _warn_of_other_simulators(headers)
     shared = _shared_ids(entries)
     labels = _labels(entries)
     rows = [
@@ -125,6 +131,16 @@ def _require_free(out: Path) -> None:
 
 def _values(headers: Sequence[dict[str, Any]], key: str) -> set[Any]:
     return {header["config"].get(key) for header in headers}
+
+
+def _warn_of_other_simulators(headers: Sequence[dict[str, Any]]) -> None:
+    keys = [key for key in _OF_THE_OTHER_SIDE if len(_values(headers, key)) > 1]
+    own = "" in _values(headers, "user.model") and False in _values(headers, "chronos.scripted")
+    keys += ["the model, which played both sides"] * (
+        own and len(_values(headers, "model_sha256")) > 1
+    )
+    if keys:
+        _log.warning("The runs met different simulators. They differ in %s.", ", ".join(keys))
 
 
 def _settings(benchmark: Benchmark, config: dict[str, Any], changes: Sequence[str]) -> Settings:

@@ -13,7 +13,7 @@ from jaxmem.data.user_files import read_file
 from jaxmem.errors import InputError, require, require_positive, unknown
 from jaxmem.evaluation.judge import require_usable
 from jaxmem.evaluation.metrics import tmem_f1
-from jaxmem.host.endpoint import EndpointError
+from jaxmem.host.endpoint import CONNECTION_KEYS, EndpointError
 from jaxmem.host.files import checksum, digest, read_json_object, write_text
 from jaxmem.host.hub import DEFAULT_MODEL
 from jaxmem.host.progress import Report, silent
@@ -27,7 +27,7 @@ from jaxmem.users.simulator import UserState
 from jaxmem.users.speakers import make_speaker
 
 FORMAT = 1
-_MAY_CHANGE = ("revisions", "user.key_variable", "user.timeout", "user.retries")
+_MAY_CHANGE = ("revisions", *(f"user.{key}" for key in CONNECTION_KEYS))
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,10 @@ class _Evolution:
 
     def write(self, prompt: str) -> str:
         form = [[Option("", self.settings.profile_tokens)]]
-        return self.cast.speaker(prompt, form, checksum(f"{self.seed}:{prompt}")).strip()
+        for attempt in range(self.cast.retries + 1):
+            if text := self.cast.speaker(prompt, form, checksum(f"{self.seed}:{attempt}:{prompt}")):
+                return text
+        raise SimulatorError("It wrote nothing. A model that thinks may need more user.max_tokens.")
 
     def played(self, profile: str, places: Sequence[int]) -> list[tuple[str, str]]:
         """What the person said, and what the simulator says there, at some of `places`."""
@@ -145,18 +148,25 @@ def evolve_profile(
     require_usable(user, "simulator")
     cast = Cast(make_speaker(user), settings=settings.dialogue, retries=user.retries)
     evolution = _Evolution(cast, settings, turns, seed)
+
+    def add(version: dict[str, Any]) -> None:
+        likeness = evolution.likeness(version["profile"], scoring)
+        versions.append(version | {"likeness": likeness})
+        since = max((n for n, one in enumerate(versions) if one.get("edited")), default=0)
+        best = max(versions[since:], key=lambda one: one["likeness"])
+        result.update(profile=best["profile"], versions=versions)
+        write_text(out, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+
     try:
-        for number in range(len(versions), settings.revisions + 1):
+        if "profile" in result and all(result["profile"] != one["profile"] for one in versions):
+            add({"profile": result["profile"], "edited": True})
+        for number in range(sum("edited" not in one for one in versions), settings.revisions + 1):
             report("revising" if number else "drafting", number, settings.revisions + 1)
             if number:
-                version = evolution.revised(result["profile"], shown, number)
+                add(evolution.revised(result["profile"], shown, number))
             else:
                 read = as_lines(turns[: scoring[0]][-settings.drafting_turns :])
-                version = {"profile": evolution.write(roles.DRAFT_PROFILE.format(transcript=read))}
-            versions.append(version | {"likeness": evolution.likeness(version["profile"], scoring)})
-            best = max(versions, key=lambda version: version["likeness"])
-            result |= {"profile": best["profile"], "versions": versions}
-            write_text(out, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+                add({"profile": evolution.write(roles.DRAFT_PROFILE.format(transcript=read))})
     except (SimulatorError, EndpointError) as error:
         raise InputError(f"The simulator failed. {error} Run this again to resume.") from error
     return result

@@ -95,7 +95,8 @@ def headline(benchmark: Benchmark, rows: Sequence[Row]) -> list[Row]:
 def _with_intervals(rows: Sequence[Row]) -> dict[str, Any]:
     means = {name: percent(values(rows, name)) for name in _COMPARED}
     intervals = {f"{name}_interval": bootstrap_interval(values(rows, name)) for name in _COMPARED}
-    return {"n": len(rows), **means, **intervals}
+    unscored = sum(row.get("score", 0) is None for row in rows)
+    return {"n": len(rows) - unscored, **means, **intervals}
 
 
 def _by_part(

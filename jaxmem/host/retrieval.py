@@ -1,5 +1,6 @@
 """BM25 over stemmed words."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
@@ -17,6 +18,7 @@ def _bm25s() -> ModuleType:
     """Importing it starts JAX's devices, and after that no other process could be joined."""
     import bm25s
 
+    logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets its own to DEBUG
     return bm25s
 
 

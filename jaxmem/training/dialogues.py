@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 
 import jax
 
@@ -58,12 +57,7 @@ def _rubric(config: Training, cast: Cast) -> Rubric:
 
     def judged(context: str, reply: str) -> float | None:
         transcript = f"{context}\nUser: {reply}\n"
-        asked = (
-            roles.JUDGE_MANNER.format(transcript=transcript, check=c)
-            for c in roles.RUBRICS.values()
-        )
-        known = [verdict for verdict in map(cast.judge, asked) if verdict is not None]
-        return fmean(known) if len(known) == len(roles.RUBRICS) else None
+        return cast.share_of_yes(roles.JUDGE_MANNER, transcript, roles.RUBRICS.values())
 
     if not config.grpo.rubric:
         return judged

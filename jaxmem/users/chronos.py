@@ -140,7 +140,7 @@ class _Watch:
             if shown is None:
                 self._require(not due, f"No trigger woke it on day {day}.")
                 continue
-            stale = "watch" in self._trigger and any(x.item in former for x in shown)
+            stale = self._trigger.startswith("watch") and any(x.item in former for x in shown)
             self._require(not stale, f"The old trigger fired on day {day}.")
             listed = "; ".join(map(str, shown)) or "nothing"
             self._heard.append(self._scene.say(MONITOR, f"Day {day}. Listed: {listed}."))
@@ -166,7 +166,7 @@ class _Watch:
         if self._trigger.startswith("day"):
             return list(board.values()) if _names(self._trigger, day) else None
         watched = [listing for listing in changed if _names(self._trigger, listing.item)]
-        return watched if watched and self._trigger.startswith("watch") else None
+        return watched or None
 
     def _user(self, sentence: str) -> None:
         """A simulator speaks first, but the sentence that holds the facts is always said."""
@@ -186,11 +186,14 @@ class _Watch:
         fields = dict.fromkeys(_FIELDS, "") | read_fields(reply, *_FIELDS)
         words, did = fields.pop("say"), fields["action"].upper()
         self._heard = [self._scene.say(AGENT, "" if did == "KEEP_SILENT" else words, record=fields)]
-        self._trigger = fields["trigger"].lower()
+        if (trigger := fields["trigger"].lower()).startswith(("watch", "day")):
+            self._trigger = trigger
         self.progress.append(0.1)
         self._require(did == action, f"It chose {did or 'no action'}, and not {action}.")
         status = _STATUS[action]
         self._require(fields["status"].upper() == status, f"Its status was not {status}.")
+        if action == "FOLLOW_UP":
+            self._require(_names(words, wish.item), "Its follow-up did not name the item.")
         if action == "SET_TRIGGER":
             noted = all(_names(fields["constraints"], x) for x in (wish.quality, wish.limit))
             self._require(noted and _names(fields["intent"], wish.item), "Its record was wrong.")

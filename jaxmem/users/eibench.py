@@ -68,7 +68,10 @@ def _described(value: Any) -> str:
     """A profile of any shape as lines of text."""
     if isinstance(value, dict):
         texts = ((key, _described(item)) for key, item in value.items() if key != "opening_line")
-        return "\n".join(f"{key.replace('_', ' ')}: {text}" for key, text in texts if text)
+        named = (
+            (f"{key.replace('_', ' ')}: " * (key != "system_prompt"), text) for key, text in texts
+        )
+        return "\n".join(name + text for name, text in named if text)
     if isinstance(value, list):
         said = (item.get("content", item) if isinstance(item, dict) else item for item in value)
         return "; ".join(map(_described, said))
@@ -92,9 +95,11 @@ def _episode(number: int, record: Record) -> Episode:
     )
     user = record.get("aggressor_profile", dict, str)
     line = _described(user.get("opening_line")) if isinstance(user, dict) else ""
-    told = (record.fields.get("prompt"), record.get("defender_profile", dict, str))
+    if isinstance(prompt := record.fields.get("prompt"), list):  # its user's turn is the opening
+        prompt = [m for m in prompt if not isinstance(m, dict) or m.get("role") != "user"]
+    told = dict.fromkeys(map(_described, (prompt, record.get("defender_profile", dict, str))))
     encounter = Encounter(
-        roles.AS_AGENT + "\n".join(filter(None, map(_described, told))),
+        roles.AS_AGENT + "\n".join(filter(None, told)),
         Persona(_described(user), UserState(anger=anger.start, trust=trust.start)),
         None if tag == "Charm" else Turn(line, USER),
         anger,

@@ -1,9 +1,7 @@
 """Outbound calls (after OutboundEval, arXiv 2510.21244): follow a flow, whoever picks up."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 
 from jaxmem.data.episodes import Episode, Turn, read_episodes, scenario_episode
 from jaxmem.errors import require
@@ -27,14 +25,8 @@ class Call(Meeting):
     def script(self, scene: Scene) -> Script:
         progress = turn_progress((yield from self.talk(scene)))
         transcript = as_lines(scene.turns)
-
-        def share(prompt: str, checks: Sequence[str]) -> float | None:
-            asked = (prompt.format(transcript=transcript, check=check) for check in checks)
-            known = [verdict for verdict in map(scene.cast.judge, asked) if verdict is not None]
-            return fmean(known) if len(known) == len(checks) else None
-
-        flow = share(roles.JUDGE_STEP, self.steps)
-        interaction = share(roles.JUDGE_MANNER, roles.INTERACTION)
+        flow = scene.cast.share_of_yes(roles.JUDGE_STEP, transcript, self.steps)
+        interaction = scene.cast.share_of_yes(roles.JUDGE_MANNER, transcript, roles.INTERACTION)
         if flow is None or interaction is None:
             return Result(None, progress, {"judged": None})
         details = {"flow": flow, "interaction": interaction}

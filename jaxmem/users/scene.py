@@ -1,7 +1,9 @@
 """One dialogue under way. A scenario is a generator that yields moves, and is sent the replies."""
 
+import logging
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
 from jaxmem.data.episodes import Turn
@@ -50,6 +52,16 @@ class Cast:
     retries: int = User.retries
     profile: str = ""
     """Added to each user's."""
+
+    def share_of_yes(self, prompt: str, transcript: str, checks: Iterable[str]) -> float | None:
+        """None if the judge failed on any, in whatever way: that is not the agent's fault."""
+        try:
+            verdicts = [self.judge(prompt.format(transcript=transcript, check=c)) for c in checks]
+        except Exception as error:
+            logging.getLogger(__name__).warning("The judge failed. %s", error)
+            return None
+        known = [verdict for verdict in verdicts if verdict is not None]
+        return fmean(known) if len(known) == len(verdicts) else None
 
 
 def as_lines(turns: Iterable[Turn]) -> str:

@@ -11,6 +11,7 @@ from jaxmem.users.speakers import read_fields
 LARGEST_CHANGE = 10
 _AXES = ("anger", "trust", "patience")
 _FIELDS = ("thought", "goal", *_AXES, "say", "continue")
+_ASIDE = re.compile(r"(?i)(?<=\s)[(\[*_]+(?:private )?thought[*_]*:")
 
 
 class Reaction(NamedTuple):
@@ -72,11 +73,16 @@ def parse_reaction(reply: str) -> Reaction:
         return match[1]
 
     def change(axis: str) -> float:
-        number = float(found(axis, r"[*_]*([-+−–]?\d+(?:\.\d+)?)").translate({8722: 45, 8211: 45}))
+        # With a second number, or as a large one with no sign, it is a level.
+        written = found(axis, r"[*_\"]*([-+−–]?\d+(?:\.\d+)?)\D*$")
+        number = float(re.sub("[−–]", "-", written))
+        if written[0].isdigit() and number > LARGEST_CHANGE:
+            raise ValueError(f"the line {axis.title()} must hold the change, and not the level.")
         return min(max(number, -LARGEST_CHANGE), LARGEST_CHANGE)
 
-    goal = re.sub(r"(?i)^(?:same\b.*|now\b[:,]? ?)", "", fields.get("goal", ""))
+    new = re.match(r"(?i)\W*now\b\W*(.*)", fields.get("goal", ""))
     anger, trust, patience = map(change, _AXES)
     goes_on = found("continue", r"\W*(yes|no)\b").lower() == "yes"
-    say = found("say", "(.+)" if goes_on else "(.*)")
+    fields["say"] = _ASIDE.split(fields.get("say", ""))[0].strip()
+    say, goal = found("say", "(.+)" if goes_on else "(.*)"), new[1] if new else ""
     return Reaction(fields.get("thought", ""), goal, anger, trust, patience, say, goes_on)

@@ -1,7 +1,7 @@
 """A model that writes a turn: a local checkpoint held to a form, or one behind a URL."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 
 import jax
@@ -11,7 +11,7 @@ from jaxmem.errors import require
 from jaxmem.models.checkpoint import load_model
 from jaxmem.models.decoder import Decoder
 from jaxmem.sampling.decode import generate
-from jaxmem.sampling.form import Form, Lines, make_form
+from jaxmem.sampling.form import Form, Lines, Option, make_form
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.text.template import Prompt, compile_prompt
 from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
@@ -54,10 +54,20 @@ class _Local:
         return tokenizer.decode(generation.tokens.to_lists()[0]).strip()
 
 
+def _layout(lines: Lines) -> str:
+    def shown(options: Sequence[Option]) -> str:
+        ends = options if len(options) < 3 else (options[0], options[-1])
+        words = (option.words + " ..." * bool(option.text) for option in ends)
+        return (" | " if ends is options else " up to ").join(words)
+
+    return "\nLay it out like this:\n" + "\n".join(map(shown, lines)) if len(lines) > 1 else ""
+
+
 def make_speaker(user: User, dtype: str = "auto") -> Speaker:
-    """A server cannot be held to a form, so the prompt has to describe it."""
+    """A server cannot be held to a form, so it is shown one. A small model would copy that."""
 
     def remote(text: str, lines: Lines, seed: int) -> str:
+        text += _layout(lines)
         reply = user.complete(text, user.max_tokens, user.temperature)
         return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
 
@@ -65,9 +75,12 @@ def make_speaker(user: User, dtype: str = "auto") -> Speaker:
 
 
 def read_fields(reply: str, *names: str) -> dict[str, str]:
-    """The lines of a form, in any case and with any Markdown. Each runs on to the next label."""
-    label = rf"^[^\w\n]*({'|'.join(names)})[*_ ]*[:：][*_]*"
-    _, *parts = re.split(label, reply, flags=re.IGNORECASE | re.MULTILINE)
-    values = (" ".join(text.replace("```", "").split()) for text in parts[1::2])
+    """The lines of a form, in any case, numbered or not, and with any Markdown.
+
+    A value is one line. What follows it may be an aside that is not meant to be heard.
+    """
+    label = rf"^(?:[^\w\n]|[\d_])*(?:private )?({'|'.join(names)})(?: change)?[*_ ]*[:：][*_]*"
+    _, *parts = re.split(label, reply.replace("```", ""), flags=re.IGNORECASE | re.MULTILINE)
+    values = (" ".join(text.strip().partition("\n")[0].split()) for text in parts[1::2])
     # If the model goes on to invent later turns, the first is its own.
     return dict(reversed(list(zip(map(str.lower, parts[::2]), values, strict=True))))

@@ -20,6 +20,8 @@ from tests.samples import write_lines
         ("The answer is 18.5", "18", 0),
         ("The answer is .5", "5", 0),
         ("The answer is -$3", "3", 0),
+        ("The answer isn't 5, it is 18", "18", 1),
+        ("\\boxed{18} dollars for 9 eggs", "18", 1),
         ("No idea.", "0", 0),
     ],
 )

@@ -156,7 +156,7 @@ def test_a_trace_names_the_step_behind_each_note_and_each_quiz(name, model, toke
 def test_a_chunk_question_is_kept_only_if_the_model_answers_it(model, tokenizer, monkeypatch):
     config, asked = configured("prompts.extract.reply=Done"), []
     examiner = Examiner(config, model, tokenizer, 5)
-    text = "Ada keeps nine bees and a red kayak."
+    texts = ["Ada keeps nine bees and a red kayak.", "Bo sold a van.", "Cy is in Oslo now."]
 
     def reply(reader, known, queries, *_):
         asked.extend(queries[0])
@@ -164,11 +164,10 @@ def test_a_chunk_question_is_kept_only_if_the_model_answers_it(model, tokenizer,
         return [Asked(None, None, ["wrong"] + [answers[q.text] for q in queries[0][1:]], [])]
 
     monkeypatch.setattr("jaxmem.training.credit.quizzes.ask_together", reply)
-    kept = examiner([text])
-    assert len(asked) > 1 and all(query.preface == text for query in asked)
-    assert [q.text for q in kept] == [query.text for query in asked[1:]] and examiner(
-        [text]
-    ) is kept
+    kept = examiner(texts)
+    assert len(asked) > 1 and len({query.preface for query in asked} & set(texts)) > 1
+    assert [q.text for q in kept] == [query.text for query in asked[1:]]
+    assert examiner(texts) is kept
 
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("*.toml")), ids=lambda path: path.stem)
@@ -196,6 +195,9 @@ def test_a_trained_ranker_orders_rollouts_among_other_methods(tmp_path):
     changes = [f"credit.methods=['rlrr', 'fine_mem', 'shear', '{__name__}:doubled']"]
     changes += [f"credit.rlrr.ranker={path}", "grpo.agent=managed", "data.held_out=''"]
     changes += ["managing.edits=2", "managing.note_tokens=2", "prompts.manage.examples=[]"]
+    changes += ["managing.notes=8", "managing.shown=2", "prompts.manage.system=", "micro_batch=1"]
+    changes += ["batch=1", "grpo.group=4", "episode_batch=1", "answering.evidence_tokens=16"]
+    changes += ["prompts.read.examples=[]", "prompts.read.system="]
     config = jaxmem.override(jaxmem.Training(), changes, EXPERIMENTS / "shear.toml")
     jaxmem.train(config, tmp_path / "run", steps=2)
     for line in lines(tmp_path / "run/metrics.jsonl"):
@@ -215,6 +217,7 @@ def test_search_gives_each_query_the_evidence_that_it_is_first_to_find(tmp_path)
     [
         (["credit.methods=['sheer']"], "Did you mean 'shear'"),
         (["credit.methods=['ctc', 'rlrr']"], "both ctc and rlrr"),
+        (["credit.methods=['ctc', 'fine_mem']"], "both ctc and fine_mem"),
         (["credit.methods=['latent', 'shear']"], "needs a verifier"),
         (["credit.methods=['ctc']", "objective=sft"], "is for grpo"),
         (["credit.methods=['fine_mem']"], "takes notes"),

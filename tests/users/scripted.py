@@ -2,6 +2,20 @@
 
 import re
 
+SCENARIO = {
+    "id": "r1",
+    "scene_tag": "repair",
+    "prompt": [
+        {"role": "system", "content": "你忘了她的生日。"},
+        {"role": "user", "content": "你还记得吗？"},
+    ],
+    "aggressor_profile": {"who": "PRIVATE {notes}", "opening_line": "你还记得吗？"},
+    "defender_profile": {"system_prompt": "你忘了她的生日。"},
+    "initial_calibration": {"initial_anger": 70, "initial_trust": "30"},
+    "rub_goals": {"target_anger": 30, "target_trust": 70},
+    "worst_case": {"worst_anger_min": 90, "worst_trust_min": 10},
+}
+
 
 def reaction(anger=0, trust=0, patience=0, say="Go on.", goes_on="yes", goal="same"):
     return (
@@ -39,7 +53,9 @@ class Watcher:
         if not status and "no trigger" not in self.habits:
             trigger = f"day {day}" if day else f"watch {self.watched}"
         limit = f"{limit}0" if "sloppy" in self.habits else limit
+        said = "Fine." if "mumbles" in self.habits else said
         return (
             f"Intent: a {item}\nConstraints: {quality} and under {limit}\n"
-            f"Action: {action}\nStatus: {status or 'IN_PROGRESS'}\nTrigger: {trigger}\nSay: Fine."
+            f"Action: {action}\nStatus: {status or 'IN_PROGRESS'}\n"
+            f"Trigger: {trigger}\nSay: {said}"
         )

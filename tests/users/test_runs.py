@@ -23,7 +23,7 @@ from jaxmem.training.scorer import load_scorer
 from jaxmem.users.scene import Cast, Move, Result
 from tests import tiny
 from tests.samples import write_lines
-from tests.users.scripted import reaction
+from tests.users.scripted import SCENARIO, reaction
 
 BRIEF = ["dialogue.rounds=2", "dialogue.reply_tokens=4", "dialogue.thought_tokens=2"]
 FACTS = ["My ferret is called Quill.", *(f"It rained on day {n}, all day long." for n in range(6))]
@@ -112,6 +112,7 @@ def test_a_simulators_failure_is_left_out_and_tried_again(checkpoint, remote, tm
         1,
         0,
     )
+    assert scores["n"] == 1
     page = (out / "report.html").read_text()
     assert "&lt;b&gt;Better." in page and "SECRET" in page and "not the published" in page
 
@@ -156,13 +157,14 @@ def test_ctc_learns_from_the_turns_what_the_outcome_does_not_say(checkpoint, rem
         change = 5 * ("e" in first) * (-1 if later else 1)
         return reaction(-change, change)
 
-    changes = [*remote(user), "credit.methods=['ctc']", "dialogue.reply_tokens=1", "steps=12"]
-    changes += ["data.episodes=1", "grpo.group=16", "micro_batch=16", "optimizer.warmup_steps=0"]
+    changes = [*remote(user), "credit.methods=['ctc']", "dialogue.reply_tokens=1", "steps=8"]
+    changes += ["grpo.group=12", "optimizer.warmup_steps=0", "grpo.agent=none", "context_budget=32"]
+    changes += [f"data.train={write_lines(tmp_path / 'one.jsonl', [SCENARIO])}"]
     jaxmem.train(training(checkpoint, *changes), tmp_path / "run")
     steps, samples = (lines(tmp_path / f"run/{name}.jsonl") for name in ("metrics", "samples"))
     assert {line["reward"] for line in steps} == {0} and steps[0]["tied"] == 0
     firsts = [line[end]["transcript"][1]["text"] for line in samples for end in ("best", "worst")]
-    assert all("e" in text for text in firsts[-8:]) and not all("e" in text for text in firsts[:8])
+    assert all("e" in text for text in firsts[-6:]) and not all("e" in text for text in firsts[:6])
 
 
 @pytest.mark.slow
@@ -259,6 +261,12 @@ def test_a_profile_evolves_keeps_its_best_and_resumes(remote, tmp_path, capsys):
     assert [version["likeness"] for version in stored["versions"]] == [0, 0.5, 0]
     assert stored["profile"] == "Says ahoy." and not any("LAST" in prompt for prompt in prompts)
     assert sum("Describe the User" in prompt for prompt in prompts) == 1
+    out.write_text(json.dumps(stored | {"profile": "Says ahoy. Sails."}))
+    assert run("revisions=2", "user.max_tokens=9")["profile"] == "Says ahoy. Sails."
+    revisions = iter([""] * 9)
+    with pytest.raises(SystemExit):
+        run("revisions=3")
+    assert "wrote nothing" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         run("turns=1")
     assert "another chat or other settings" in capsys.readouterr().err

@@ -18,18 +18,8 @@ from jaxmem.users.scene import Cast, perform
 from jaxmem.users.settings import Chronos
 from jaxmem.users.simulator import parse_reaction
 from tests.samples import write_lines
-from tests.users.scripted import Watcher, moody, reaction
+from tests.users.scripted import SCENARIO, Watcher, moody, reaction
 
-SCENARIO = {
-    "id": "r1",
-    "scene_tag": "repair",
-    "prompt": [{"role": "system", "content": "你忘了她的生日。"}],
-    "aggressor_profile": {"who": "PRIVATE {notes}", "opening_line": "你还记得吗？"},
-    "defender_profile": {"who": "朋友"},
-    "initial_calibration": {"initial_anger": 70, "initial_trust": "30"},
-    "rub_goals": {"target_anger": 30, "target_trust": 70},
-    "worst_case": {"worst_anger_min": 90, "worst_trust_min": 10},
-}
 WATCH = {
     "wishes": [{"item": "Harp", "quality": "red", "limit": 300}],
     "hit": {"day": 3, "item": "harp", "quality": "red", "price": 300},
@@ -83,7 +73,8 @@ def test_the_profile_stays_the_state_moves_and_the_agent_sees_neither(encounter)
     assert "PRIVATE {notes}" in prompts[0] and "Agent: Hi. User: I forgive you.\n" in prompts[0]
     assert re.search("to leave\n.*anger is 67, your trust 32 and your patience 60", prompts[1])
     assert not re.search("SECRET|PRIVATE", repr(moves))
-    assert "你忘了她的生日。" in moves[0].brief and moves[0].heard == [Turn("你还记得吗？", "User")]
+    assert moves[0].brief.split("\n")[1:] == ["你忘了她的生日。"]
+    assert moves[0].heard == [Turn("你还记得吗？", "User")]
 
 
 def test_the_agent_speaks_first_in_charm_alone():
@@ -102,7 +93,22 @@ def test_a_malformed_reply_is_retried_and_then_is_the_simulators_failure(encount
 def test_a_reply_may_be_dressed_up():
     reply = "Sure!\n```\n**Say:** One.\nTwo.\n- **thought**: hm\nANGER： −3 (calmer)\nTrust: +40\n"
     reply += "Patience: 0.5\nContinue: No.\n```\nSay: an invented turn"
-    assert parse_reaction(reply) == ("hm", "", -3, 10, 0.5, "One. Two.", False)
+    assert parse_reaction(reply) == ("hm", "", -3, 10, 0.5, "One.", False)
+
+
+@pytest.mark.parametrize("line", ["65 (-5)", "70 -> 65", "60", "5 to 8"])
+def test_a_level_is_not_taken_for_a_change(line):
+    with pytest.raises(ValueError, match="Anger"):
+        parse_reaction(reaction().replace("Anger: +0", f"Anger: {line}"))
+
+
+def test_a_goal_changes_only_when_told_to_and_an_aside_is_not_said():
+    goals = ['"same"', "**Same**", "unchanged", '"now" to leave', "Now: to leave"]
+    assert [parse_reaction(reaction(goal=g)).goal for g in goals] == [""] * 3 + ["to leave"] * 2
+    for aside in ("\n(Private thought: SECRET)", "\nSECRET", " (Thought: SECRET)"):
+        assert parse_reaction(reaction(say=f"Hi.{aside}")).say == "Hi."
+    numbered = "\n".join(f"{n}. {line}" for n, line in enumerate(reaction(3).split("\n")))
+    assert parse_reaction(numbered.replace("Anger", "Anger change")) == parse_reaction(reaction(3))
 
 
 def outcomes(*habits):
@@ -120,6 +126,7 @@ def test_each_bad_habit_is_caught_where_it_matters():
         return {re.sub(r" on day \d+", "", r.details.get("fault", "")) for r in outcomes(habit)}
 
     assert faults("no trigger") == {"No trigger woke it.", "Its trigger never fired."}
+    assert faults("mumbles") == {"", "Its follow-up did not name the item."}
     assert faults("sloppy") == {"Its record was wrong."}
     assert faults("keeps old") == {"", "The old trigger fired."}
     for vigil, result in zip(VIGILS, outcomes("keeps old"), strict=True):
@@ -186,6 +193,7 @@ def test_a_call_is_scored_by_its_steps_and_its_manner():
     assert result(*call.steps).score == 1
     assert result(call.steps[0], "Shut up").score == pytest.approx(0.55 / 4 + 0.45 * 4 / 5)
     assert result(judge=lambda _: None)[::2] == (None, {"judged": None})
+    assert result(judge=lambda _: 1 / 0).score is None
 
 
 def test_the_user_is_rewarded_by_rule_and_rubric(encounter):

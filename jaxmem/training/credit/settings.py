@@ -17,7 +17,13 @@ from jaxmem.training.credit.shear import Shear
 _ORDER = ("latent", "ctc", "rlrr", "cot_flow", "fine_mem", "shear")
 _CLASHES = {
     **dict.fromkeys(
-        [("ctc", "rlrr"), ("ctc", "cot_flow"), ("rlrr", "cot_flow"), ("latent", "cot_flow")],
+        [
+            ("ctc", "rlrr"),
+            ("ctc", "cot_flow"),
+            ("rlrr", "cot_flow"),
+            ("latent", "cot_flow"),
+            ("ctc", "fine_mem"),
+        ],
         "each replaces what the other gives",
     ),
     **dict.fromkeys(product(["latent"], ["rlrr", "shear"]), "the second needs a verifier"),
