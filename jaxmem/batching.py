@@ -78,12 +78,12 @@ def map_batches(f: Callable[[X], Y], rows: X, used: Bool[Array, "rows"], size: i
     return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[: len(used)], results)
 
 
-def stack_padded(trees: Sequence[X]) -> X:
-    """Stacks on the host. Each array is first filled with zeros to the shape of the largest."""
+def stack_padded(trees: Sequence[X], fill: float = 0) -> X:
+    """Stacks on the host. Each array is first filled up to the shape of the largest."""
 
     def stack(*arrays: np.ndarray) -> np.ndarray:
         shape = map(max, zip(*(x.shape for x in arrays), strict=True))
-        stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
+        stacked = np.full((len(arrays), *shape), fill, arrays[0].dtype)
         for number, x in enumerate(arrays):
             stacked[number, ...][tuple(slice(n) for n in x.shape)] = x
         return stacked

@@ -220,16 +220,15 @@ def make_assigner(
 
 def _stacked(rows: Sequence[Group]) -> Group:
     """Episodes differ in their steps and questions. Where 0 is a value, the padding is NaN."""
-    stacked, real = stack_padded(rows), stack_padded(jax.tree.map(np.ones_like, list(rows)))
-    marked = jax.tree.map(
-        lambda x, there: np.where(there, x, np.float32("nan")),
-        (stacked.progress, stacked.memory),
-        (real.progress, real.memory),
-    )
-    memory = stacked.memory and stacked.memory._replace(
-        scores=marked[1].scores, formats=marked[1].formats
-    )
-    return stacked._replace(progress=marked[0], memory=memory)
+    stacked = stack_padded(rows)
+    if stacked.progress is not None:
+        stacked = stacked._replace(progress=stack_padded([row.progress for row in rows], np.nan))
+    if stacked.memory is not None:
+        marked = stack_padded([row.memory for row in rows], np.nan)
+        assert marked is not None
+        memory = stacked.memory._replace(scores=marked.scores, formats=marked.formats)
+        stacked = stacked._replace(memory=memory)
+    return stacked
 
 
 def _as_ranked(played: Played) -> tuple[str, str]:
