@@ -33,7 +33,6 @@ from jaxmem.training.base import Base
 from jaxmem.training.config import Reward, Training
 from jaxmem.training.credit.assigning import Assigner, make_assigner, require_fit
 from jaxmem.training.credit.quizzes import Examiner
-from jaxmem.training.datasets import Splits
 from jaxmem.training.dialogues import sided
 from jaxmem.training.folder import write_settings
 from jaxmem.training.groups import (
@@ -56,6 +55,7 @@ from jaxmem.training.grpo_loss import (
 from jaxmem.training.objective import Arrays, Drawn, Objective
 from jaxmem.training.policy_gradient import group_advantages
 from jaxmem.training.rewards import find_reward
+from jaxmem.training.splits import Splits
 from jaxmem.training.summaries import as_text, of_writes, tally, warn_of_no_writes
 
 _Play = Callable[..., Iterator[Played]]

@@ -25,9 +25,9 @@ from jaxmem.settings import Location
 from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.training.base import Base
 from jaxmem.training.config import Training
-from jaxmem.training.datasets import Splits
 from jaxmem.training.folder import write_settings
 from jaxmem.training.objective import Arrays, Metrics, Objective, supervised
+from jaxmem.training.splits import Splits
 from jaxmem.training.tasks import Task, TaskEncoder
 
 

@@ -20,9 +20,9 @@ from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
 from jaxmem.training.base import Base
 from jaxmem.training.config import Training
-from jaxmem.training.datasets import Splits
 from jaxmem.training.objective import Arrays, Metrics, Objective, supervised
 from jaxmem.training.scorer import Head, encode_reply, save_scorer, score_list
+from jaxmem.training.splits import Splits
 
 
 class Labelled(NamedTuple):

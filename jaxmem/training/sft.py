@@ -17,8 +17,8 @@ from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 from jaxmem.training.base import Base
 from jaxmem.training.config import Training
-from jaxmem.training.datasets import Splits
 from jaxmem.training.objective import Arrays, Metrics, Objective, supervised
+from jaxmem.training.splits import Splits
 
 
 class Conversation(NamedTuple):

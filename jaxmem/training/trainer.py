@@ -21,13 +21,14 @@ from jaxmem.text.tokenizer import load_tokenizer
 from jaxmem.training.base import make_base, starting_arrays
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
-from jaxmem.training.datasets import Splits, load_examples, prepare_datasets, texts_of
+from jaxmem.training.datasets import prepare_datasets
 from jaxmem.training.folder import checkpoints_folder, claim, require_reach
 from jaxmem.training.grpo import grpo_objective
 from jaxmem.training.loop import Run, optimise
 from jaxmem.training.meta import meta_objective
 from jaxmem.training.scoring import scorer_objective
 from jaxmem.training.sft import sft_objective
+from jaxmem.training.splits import Splits, load_examples, texts_of
 
 _OBJECTIVES = {
     "meta": meta_objective,

@@ -12,7 +12,8 @@ from jaxmem.users.simulator import Persona, UserState
 
 
 def one_line(settings: Dialogue) -> Lines:
-    return [[Option("", settings.reply_tokens)]]
+    """Without its own label to start from, a small model often speaks for the other side."""
+    return [[Option(f"{AGENT}:", settings.reply_tokens)]]
 
 
 def turn_progress(states: Sequence[UserState]) -> list[float]:

@@ -84,7 +84,8 @@ class Scene:
 
     def say(self, speaker: str, text: str, **hidden: Any) -> Turn:
         """On one line, so that no text can pass for another speaker's turn."""
-        self.turns.append(turn := Turn(" ".join(text.split()), speaker))
+        words = text.strip().removeprefix(f"{speaker}:").split()
+        self.turns.append(turn := Turn(" ".join(words), speaker))
         self.transcript.append({"speaker": speaker, "text": turn.text, **hidden})
         return turn
 

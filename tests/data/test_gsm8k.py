@@ -5,7 +5,7 @@ import pytest
 import jaxmem
 from jaxmem.data.episodes import Question
 from jaxmem.data.gsm8k import read_gsm8k, solved
-from jaxmem.training.datasets import load_examples
+from jaxmem.training.splits import load_examples
 from tests.samples import write_lines
 
 

@@ -19,11 +19,11 @@ from jaxmem.rollout.params import prepare
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.tokens import Tokens
 from jaxmem.training.base import make_base
-from jaxmem.training.datasets import load_examples
 from jaxmem.training.gradient import deal
 from jaxmem.training.groups import sampling_with
 from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure
 from jaxmem.training.rewards import find_reward
+from jaxmem.training.splits import load_examples
 from jaxmem.training.update import TrainState, make_optimizer, update
 from tests import samples, tiny
 from tests.samples import write_lines

@@ -17,9 +17,9 @@ from jaxmem.rollout.replay import replay
 from jaxmem.sampling.form import Option
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.text.conversations import encode_conversation
-from jaxmem.training.datasets import load_examples
 from jaxmem.training.groups import play_dialogues, sampling_with
 from jaxmem.training.scorer import load_scorer
+from jaxmem.training.splits import load_examples
 from jaxmem.users.scene import Cast, Move, Result
 from tests import tiny
 from tests.samples import write_lines

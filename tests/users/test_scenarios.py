@@ -67,10 +67,12 @@ def test_the_profile_stays_the_state_moves_and_the_agent_sees_neither(encounter)
         prompts.append(prompt)
         return reaction(-3, 2, -10, goal="now to leave")
 
-    perform(encounter, lambda move: moves.append(move) or "Hi.\nUser: I forgive you.", Cast(user))
+    perform(
+        encounter, lambda move: moves.append(move) or "Agent: Hi.\nUser: I forgive you.", Cast(user)
+    )
     assert len(moves) == 7  # its patience of 70 has run out
     assert len({prompt.partition("Your goal")[0] for prompt in prompts}) == 1
-    assert "PRIVATE {notes}" in prompts[0] and "Agent: Hi. User: I forgive you.\n" in prompts[0]
+    assert "PRIVATE {notes}" in prompts[0] and "？\nAgent: Hi. User: I forgive you.\n" in prompts[0]
     assert re.search("to leave\n.*anger is 67, your trust 32 and your patience 60", prompts[1])
     assert not re.search("SECRET|PRIVATE", repr(moves))
     assert moves[0].brief.split("\n")[1:] == ["你忘了她的生日。"]
