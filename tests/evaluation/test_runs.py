@@ -14,7 +14,8 @@ from jaxmem.models.config import DecoderConfig
 from tests import samples, tiny
 from tests.samples import write_lines
 
-EXPERIMENTS = sorted((Path(__file__).parents[2] / "experiments").glob("*/*.toml"))
+FOLDER = Path(__file__).parents[2] / "experiments"
+EXPERIMENTS = sorted([*FOLDER.glob("laptop/*.toml"), *FOLDER.glob("paper/*.toml")])
 QWEN3_4B = DecoderConfig(151936, 2560, 9728, 36, 32, 8, 128, 40960)
 RECORDS = {
     "longmemeval": [samples.longmemeval(), samples.longmemeval("q2", pet="newt")],

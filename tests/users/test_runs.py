@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -25,6 +26,7 @@ from tests import tiny
 from tests.samples import write_lines
 from tests.users.scripted import SCENARIO, reaction
 
+EXPERIMENTS = Path(__file__).parents[2] / "experiments/users"
 BRIEF = ["dialogue.rounds=2", "dialogue.reply_tokens=4", "dialogue.thought_tokens=2"]
 FACTS = ["My ferret is called Quill.", *(f"It rained on day {n}, all day long." for n in range(6))]
 
@@ -213,6 +215,14 @@ def test_role_reversal_learns_the_users_turns_alone(tmp_path, tokenizer, locomo)
     assert (
         len(found) == 8 and "Ada\n" in prompt and "Agent: Look" in prompt and "Lima" not in prompt
     )
+
+
+@pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("*.toml")), ids=lambda path: path.stem)
+def test_each_experiment_is_a_valid_configuration(path):
+    if "\nagents =" in path.read_text():
+        assert "SmolLM2" in jaxmem.read_experiment(path, benchmark="chronos")["model"]
+    else:
+        assert jaxmem.override(jaxmem.Training(), [], path).learn.adapter
 
 
 def test_chronos_tunes_on_its_train_split_and_holds_out_another():
