@@ -133,7 +133,8 @@ def test_padding_in_the_stream_changes_nothing(reader):
 
 def test_answers_after_a_write_equal_a_full_forward_pass(reader):
     tmem = reader("tmem")
-    state, (_, (prompts, out), _) = run(tmem, source(0))
+    state, trajectory = run(tmem, source(0))
+    prompts, out = trajectory.answers
     before = tmem.params.template.head.to_lists()[0] + source(0)[-1] + prompts.to_lists()[0]
     reply = out.tokens.to_lists()[0]
 
@@ -147,11 +148,11 @@ def test_answers_after_a_write_equal_a_full_forward_pass(reader):
 
 def test_the_prompt_of_weights_holds_no_source_token(reader):
     weights = reader("weights")
-    state, (_, answers, _) = run(weights, source(0))
+    state, (_, answers, *_) = run(weights, source(0))
     shown = [episode.answer_prefix(weights.agent, weights.params, state), answers.prompts]
     assert max(max(row) for tokens in shown for row in tokens.to_lists()) < 505
     # Δ is the only path from the source to the answer.
-    blank, (_, unread, _) = run(weights, [])
+    blank, (_, unread, *_) = run(weights, [])
     assert_close(
         episode.answer(
             weights.agent, weights.params, state._replace(memory=blank.memory), QUESTIONS
