@@ -44,7 +44,7 @@ def test_an_episodes_replay_gives_its_sampled_log_probabilities(hybrid, settings
     turns = tuple(jaxmem.Turn(f"Ada keeps {n} bees and a red kayak.") for n in range(8))
     episodes = [jaxmem.Episode("bees", turns, (jaxmem.Question("0", "Who keeps bees?", "Ada"),))]
     room = room_for(reader.agent, reader.tokenizer, episodes, 1)
-    [played] = play(reader, episodes, KEY[None], 1, room)
+    [played] = play(reader, episodes, KEY[None], size=1, room=room)
     assert played.trajectory.steps.triggered.sum() > 1
     replayed = jax.jit(replay, static_argnums=0)(reader.agent, reader.params, played.trajectory)
     for tokens in replayed.values():

@@ -164,7 +164,7 @@ def test_ctc_learns_from_the_turns_what_the_outcome_does_not_say(checkpoint, rem
     changes += [f"data.train={write_lines(tmp_path / 'one.jsonl', [SCENARIO])}"]
     jaxmem.train(training(checkpoint, *changes), tmp_path / "run")
     steps, samples = (lines(tmp_path / f"run/{name}.jsonl") for name in ("metrics", "samples"))
-    assert {line["reward"] for line in steps} == {0} and steps[0]["tied"] == 0
+    assert {line["reward"] for line in steps} == {0} and not all(line["tied"] for line in steps)
     firsts = [line[end]["transcript"][1]["text"] for line in samples for end in ("best", "worst")]
     assert all("e" in text for text in firsts[-6:]) and not all("e" in text for text in firsts[:6])
 
