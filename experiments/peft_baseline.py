@@ -74,7 +74,8 @@ def matches(suite: Suite, model: Any, tokenizer: Any, peer: Peer) -> Iterator[Ma
         play = partial(peer.episodes, BENCH_SETTINGS, **case.arguments)
 
         def same_episodes(ours: Any, theirs: Any) -> bool:
-            state, (steps, answers, _) = ours
+            state, trajectory = ours
+            steps, answers = trajectory.steps, trajectory.answers
             extracted = [row for row in steps.extraction.generation.tokens.to_lists() if row]
             deltas = (take(state.memory.fast_weights, n) for n in range(EPISODES))
             same_text = (extracted, answers.generation.tokens.to_lists()) == theirs[:2]
