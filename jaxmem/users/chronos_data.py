@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -122,7 +123,12 @@ def _taught(episode: Episode, layout: str = roles.CONVERSE) -> list[tuple[str, s
 
 
 def training_turns(episodes: Sequence[Episode], layout: str = roles.CONVERSE) -> Iterator[Example]:
-    """An example for `sft` from each turn of each dialogue. Two branches share their first ones."""
-    for prompt, reply in dict.fromkeys(t for episode in episodes for t in _taught(episode, layout)):
-        sides = {"user": prompt, "assistant": reply}
-        yield {"messages": [{"role": role, "content": text} for role, text in sides.items()]}
+    """An example for `sft` from each turn of each dialogue. Two branches share their first ones.
+
+    Other repeats stay: there is one opening for each item that calls for ASK, and it is common.
+    """
+    dialogues = (_taught(episode, layout) for episode in episodes)
+    for before, turns in pairwise(chain([[]], dialogues)):
+        for prompt, reply in (turn for turn in turns if turn not in before):
+            sides = {"user": prompt, "assistant": reply}
+            yield {"messages": [{"role": role, "content": text} for role, text in sides.items()]}

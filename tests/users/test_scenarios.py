@@ -160,7 +160,7 @@ def test_training_turns_do_what_an_independent_agent_does():
 
         perform(episode.scenario, noted, Cast(None))
     examples = [example["messages"] for example in training_turns(episodes)]
-    assert len(examples) == len(theirs)
+    assert len({prompt["content"] for prompt, _ in examples}) == len(theirs)
     for prompt, reply in examples:
         heard = tuple(re.findall("^(?:User|Monitor): (.*)", prompt["content"], re.MULTILINE))
         decided = r"(?s)Action.*Say"
@@ -168,6 +168,14 @@ def test_training_turns_do_what_an_independent_agent_does():
             re.findall(decided, reply["content"])[0].split()
             == re.findall(decided, theirs[heard])[0].split()
         )
+
+
+def test_training_turns_have_each_scenarios_opening_once():
+    episodes = generate_chronos(Chronos(split="tune"), 0, 200)
+    replies = [example["messages"][1]["content"] for example in training_turns(episodes)]
+    vague = sum(episode.scenario.vague for episode in episodes) // 2
+    # The split has six items, so few openings differ. One that repeats its neighbour's is dropped.
+    assert 6 < 0.9 * vague <= sum("Action: ASK" in reply for reply in replies) <= vague
 
 
 def test_a_chronos_file_gives_both_branches_and_a_wrong_one_is_named(tmp_path):
