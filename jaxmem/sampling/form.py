@@ -24,7 +24,7 @@ _END, _START = 0, 1
 class Option(NamedTuple):
     words: str
     text: int = 0
-    """The most tokens of free text after them. If there may be any, there must be one."""
+    """The most tokens of free text after them. If there may be any, it must not be blank."""
     last: bool = False
     """No line follows it."""
 
@@ -36,6 +36,8 @@ class _Place(NamedTuple):
     node: Int[Array, ""]
     length: Int[Array, ""]
     """Of the free text so far."""
+    begun: Bool[Array, ""]
+    """That text is not blank."""
 
 
 class Form(struct.PyTreeNode):
@@ -54,18 +56,21 @@ class Form(struct.PyTreeNode):
     """With so many tokens, no form is ever cut off."""
 
     def start(self, prompt: Tokens) -> _Place:
-        return _Place(jnp.int32(_START), jnp.int32(0))
+        return _Place(jnp.int32(_START), jnp.int32(0), jnp.bool_(False))
 
     def allowed(self, at: _Place) -> Bool[Array, "vocab"]:
-        room, begun = self.room[at.node], at.length > 0
+        room = self.room[at.node]
         onward = jnp.zeros_like(self.text).at[self.edges[at.node]].set(True, mode="drop")
-        free = self.text & (at.length < room) & (begun | ~self.blank)
-        return free | onward & (begun | (room == 0))
+        # Most tokenizers spell the space before a number as a token of its own.
+        may_be_blank = at.begun | (at.length == 0) & (room > 1)
+        free = self.text & (at.length < room) & (may_be_blank | ~self.blank)
+        return free | onward & (at.begun | (room == 0))
 
     def advance(self, at: _Place, token: Int[Array, ""]) -> _Place:
         taken = self.edges[at.node] == token
         node = jnp.where(taken.any(), self.targets[at.node, taken.argmax()], at.node)
-        return _Place(node, jnp.where(taken.any(), 0, at.length + 1))
+        begun = ~taken.any() & (at.begun | ~self.blank[token])
+        return _Place(node, jnp.where(taken.any(), 0, at.length + 1), begun)
 
     def finished(self, at: _Place) -> Bool[Array, ""]:
         return at.node == _END
