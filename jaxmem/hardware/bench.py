@@ -24,7 +24,7 @@ from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import random_model
 from jaxmem.models.toy import write_toy_tokenizer
 from jaxmem.rollout.agents import Settings, seed_key
-from jaxmem.text.tokenizer import load_tokenizer
+from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
 from jaxmem_kernels.choice import Problem, candidates, remember
 
 _OF_MODELS = {
@@ -83,9 +83,7 @@ def bench(
     if suite in ("all", *_OF_MODELS):
         report("making the model", 0, 1)
         model = random_model(config, key, dtype, scan_layers=jax.default_backend() != "cpu")
-        with tempfile.TemporaryDirectory() as folder:
-            write_word_tokenizer(Path(folder), settings)
-            tokenizer = load_tokenizer(folder)
+        tokenizer = word_tokenizer(settings)
         for name, cases in _OF_MODELS.items():
             for case in cases(model, tokenizer, settings, key) if suite in ("all", name) else ():
                 report(case.name, 0, 1)
@@ -142,9 +140,11 @@ def fastest(rows: list[Row]) -> str:
     return min(seconds, key=seconds.__getitem__) if seconds["xla"] < math.inf else "xla"
 
 
-def write_word_tokenizer(folder: Path, settings: Settings) -> None:
+def word_tokenizer(settings: Settings) -> Tokenizer:
     """A token for each word that a case uses, so texts are about as long as for a real model."""
     turns, extract = model_cases.bench_turns(), settings.prompts.extract
     texts = [f"{turn.text} {' '.join(turn.pair or ())}" for turn in turns]
     texts += [extract.system, *(" ".join(example) for example in extract.examples)]
-    write_toy_tokenizer(folder, texts)
+    with tempfile.TemporaryDirectory() as folder:
+        write_toy_tokenizer(Path(folder), texts)
+        return load_tokenizer(folder)

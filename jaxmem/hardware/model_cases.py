@@ -40,7 +40,10 @@ _TURNS = 8
 BENCH_SETTINGS = override(
     Settings(
         rule="sgd",
-        extraction=Extraction(pairs=2, tokens=32, under_fast_weights=True),
+        # Random weights never end a question by choice. At these limits both pairs fit anyway.
+        extraction=Extraction(
+            pairs=2, tokens=32, question_tokens=10, answer_tokens=3, under_fast_weights=True
+        ),
         prompts=Prompts(extract=replace(EXTRACT, examples=EXTRACT.examples[:1]), recall=CHAT),
     ),
     [

@@ -1,7 +1,5 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ from jaxmem.cli.main import main
 from jaxmem.hardware.bench import _kernel_rows
 from jaxmem.hardware.ceilings import Ceilings
 from jaxmem.hardware.shapes import SHAPES
-from jaxmem.hardware.timing import Case, measure
+from jaxmem.hardware.timing import Case, compiled, measure
 from jaxmem.host.progress import silent
 from jaxmem.models.decoder import random_model
 from jaxmem_kernels.choice import Problem, chosen
@@ -107,16 +105,29 @@ def test_every_case_is_checked_timed_and_drawn(tmp_path, fresh_cache, capsys):
 
 
 @pytest.mark.peers
-def test_peft_does_the_same_work_and_gets_the_same_answers():
-    command = [
-        sys.executable,
-        "-m",
-        "experiments.peft_baseline",
-        "--model",
-        "tiny",
-        "--repeats",
-        "1",
-    ]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert len([json.loads(line)["times_faster"] for line in done.stdout.splitlines()]) == 5
+def test_peft_does_the_same_work_and_gets_the_same_results():
+    from experiments import peft_baseline as baseline
+
+    model, tokenizer, peer = baseline.both_sides("tiny", "float32")
+    [write, _] = baseline.matches("write", model, tokenizer, peer)
+    [episodes] = baseline.matches("rollout", model, tokenizer, peer)
+    decode = next(baseline.matches("decode", model, tokenizer, peer))
+
+    def differences(match):
+        ours = compiled(match.case)[0]()
+        found = [match.differences(ours, run(ours)) for run in match.peers.values()]
+        return ours, {kind: max(one[kind] for one in found) for kind in found[0]}
+
+    tokens, found = differences(decode)
+    assert found["token_gap"] < 1e-4
+    (memory, _), found = differences(write)
+    assert found["b_error"] < 1e-3 and all(b.any() for _, b in memory.fast_weights.values())
+    (_, trajectory), found = differences(episodes)
+    assert found["token_gap"] < 1e-4 and found["b_error"] < 1e-3
+    assert trajectory.steps.write.rows.any(1).sum() > 4
+
+    # A peer under another Δ, or with one epoch fewer, is found out.
+    assert decode.differences(tokens, decode.peers["generate"](tokens))["token_gap"] > 0.1
+    peer.rule = replace(peer.rule, epochs=4)
+    with pytest.raises(SystemExit, match="gives another result"):
+        baseline.race(write, baseline.LIMITS["float32"], 1)
