@@ -23,13 +23,13 @@ import jaxmem
 from jaxmem.batching import take
 from jaxmem.data import recall
 from jaxmem.data.episodes import Question
+from jaxmem.data.files import checksum, read_json_object, write_text
+from jaxmem.data.progress import Report, show_progress, within
 from jaxmem.evaluation.metrics import contains
 from jaxmem.evaluation.scoring import bootstrap_interval
-from jaxmem.host.files import checksum, read_json_object, write_text
-from jaxmem.host.progress import Report, show_progress, within
 from jaxmem.memory.graft import Graft, GraftParams
 from jaxmem.memory.rule import write
-from jaxmem.rollout.text_io import Recollection
+from jaxmem.rollout.text_io import ReadResult
 from jaxmem.settings import to_toml
 
 KEY = jax.random.key(0)
@@ -73,7 +73,7 @@ def variants(create: Callable[..., jaxmem.TextAgent]) -> dict[str, Callable[[], 
     }
 
 
-def ask(reader: jaxmem.TextAgent, known: Recollection, **parts: Sequence[Question]) -> Scores:
+def ask(reader: jaxmem.TextAgent, known: ReadResult, **parts: Sequence[Question]) -> Scores:
     texts = [question.text for part in parts.values() for question in part]
     answers = iter(reader.ask(known, texts))
     return {name: [contains(next(answers).text, q) for q in part] for name, part in parts.items()}

@@ -21,9 +21,9 @@ from typing import Any
 import tyro
 
 from jaxmem.data.episodes import Turn
+from jaxmem.data.files import write_text
+from jaxmem.data.hub import DEFAULT_MODEL, checkpoint_folder
 from jaxmem.data.recall import Recall, recall_episode
-from jaxmem.host.files import write_text
-from jaxmem.host.hub import DEFAULT_MODEL, checkpoint_folder
 from jaxmem.models.toy import write_toy_checkpoint
 
 MESSAGES, FACTS_EACH = 600, 4  # a little more than a LoCoMo conversation's turns and words

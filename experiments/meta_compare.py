@@ -23,16 +23,16 @@ from matplotlib.figure import Figure
 import jaxmem
 from jaxmem.batching import take
 from jaxmem.data.examples import recall_quiz
+from jaxmem.data.json_records import read_records
+from jaxmem.data.progress import Report, show_progress, within
 from jaxmem.evaluation.scoring import bootstrap_interval
-from jaxmem.host.progress import Report, show_progress, within
-from jaxmem.host.records import read_records
-from jaxmem.memory.rows import Lesson, make_lesson
+from jaxmem.memory.rows import WriteBatch, make_lesson
 from jaxmem.memory.sgd import Sgd, SgdParams
 from jaxmem.training.tasks import TaskEncoder
 
 KEY = jax.random.key(0)
 HERE = Path(__file__).parent
-Episodes = Sequence[Sequence[Lesson]]
+Episodes = Sequence[Sequence[WriteBatch]]
 """Each is what is taught, and what is asked."""
 
 
@@ -50,7 +50,7 @@ def episodes(reader: jaxmem.TextAgent, config: jaxmem.Training, split: str, coun
 
 # Under `vmap` over the rule's parameters, all candidates share one pass through the trunk.
 @partial(jax.jit, static_argnames="rule")
-def memories(rule: Sgd, model: Any, candidates: SgdParams, taught: Lesson) -> Any:
+def memories(rule: Sgd, model: Any, candidates: SgdParams, taught: WriteBatch) -> Any:
     return jax.vmap(lambda p: jaxmem.write_all(rule, model, p, taught)[0].fast_weights)(candidates)
 
 

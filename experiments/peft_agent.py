@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from jaxmem.batching import take
-from jaxmem.memory.rows import Lesson, Pairs, make_lesson, same_rows
+from jaxmem.memory.rows import Pairs, WriteBatch, make_lesson, same_rows
 from jaxmem.memory.sgd import Sgd
 from jaxmem.models.fast_weights import FastWeights, Site
 from jaxmem.rollout.episode import Trajectory
@@ -27,7 +27,7 @@ Row = tuple[list[int], int]
 """A sequence, and how many of its last tokens are learned."""
 
 
-def rows_of(lesson: Lesson) -> list[Row]:
+def rows_of(lesson: WriteBatch) -> list[Row]:
     sequences = join(lesson.prefix, lesson.rows.tokens).to_lists()
     return [
         row for row in zip(sequences, lesson.rows.targets.sum(1).tolist(), strict=True) if row[1]
@@ -46,7 +46,7 @@ def _allowed(constraint: Constraint, states: Any) -> Any:
 
 
 @jax.jit
-def _lesson(params: Params, extracted: Tokens) -> Lesson:
+def _lesson(params: Params, extracted: Tokens) -> WriteBatch:
     questions, answers = jax.vmap(params.extractor.grammar.parse)(extracted)
     repeated = jax.numpy.tril(jax.vmap(same_rows)(questions), -1).any(-1)
     pairs = Pairs(questions, answers, questions.length).where(~repeated)
@@ -205,7 +205,9 @@ class Peer:
                 prompts = template.fill(span=take(spans, (slice(None), step)))
                 # In the scan, a step extracts from what the step before it read.
                 tokens = take(pairs.tokens, (slice(None), step + 1))
-                for n, rows in enumerate(self._constrained(template.head, prompts, grammar, tokens)):
+                for n, rows in enumerate(
+                    self._constrained(template.head, prompts, grammar, tokens)
+                ):
                     said[n] += rows
                     self.write(n, rows_of(_lesson(params, Tokens.batch(rows, tokens.width))))
             prompts = params.template.fill(question=asked)

@@ -20,13 +20,13 @@ import tyro
 import jaxmem
 from experiments.peft_agent import Peer, rows_of
 from jaxmem.batching import take
+from jaxmem.data.hub import checkpoint_folder
 from jaxmem.hardware import model_cases
 from jaxmem.hardware.bench import word_tokenizer
 from jaxmem.hardware.ceilings import measure_ceilings
 from jaxmem.hardware.model_cases import BENCH_SETTINGS, EPISODES
 from jaxmem.hardware.shapes import SHAPES
 from jaxmem.hardware.timing import Case, clocked, compiled
-from jaxmem.host.hub import checkpoint_folder
 from jaxmem.models.checkpoint import resolve_dtype
 from jaxmem.models.decoder import Decoder, random_model
 

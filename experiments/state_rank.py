@@ -18,9 +18,9 @@ import tokenizers
 import tyro
 
 import jaxmem
-from jaxmem.host.files import read_json, write_text
-from jaxmem.host.progress import show_progress
-from jaxmem.host.records import read_records
+from jaxmem.data.files import read_json, write_text
+from jaxmem.data.json_records import read_records
+from jaxmem.data.progress import show_progress
 from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import Decoder, random_model
 from jaxmem.models.export import write_tensors

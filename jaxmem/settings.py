@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import pkgutil
 import sys
 import tomllib
@@ -11,14 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, NewType, TypeVar
+from typing import Annotated, Any, Literal, NewType, TypeVar
 
+import msgspec
+
+from jaxmem.data.files import read_text, sha256
 from jaxmem.errors import InputError, require, unknown
-from jaxmem.host.files import read_text, sha256
 
 T = TypeVar("T")
 Location = NewType("Location", str)
 """A setting that may name a file. In a TOML file, a relative one is looked for beside it first."""
+_Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 NOWHERE = Location("")
 TOY = Location("toy")
 """Stands for a small untrained model, and never for a folder."""
@@ -165,32 +167,18 @@ def _checked(key: str, value: Any, hints: Mapping[str, Any]) -> Any:
         raise unknown("setting", key, hints, misplaced)
     try:
         return _convert(value, hints[key])
-    except TypeError:
+    except (ValueError, TypeError, ImportError, AttributeError):
         raise InputError(f"{key} must be {_describe(hints[key])}, not {value!r}.") from None
 
 
 def _convert(value: Any, hint: Any) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is tuple and isinstance(value, list):
-        hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
-        if len(hints) == len(value):
-            return tuple(map(_convert, value, hints))
-    elif origin is UnionType:  # its other types are for Python, and a file gives the first
-        return _convert(value, arguments[0])
-    elif origin is Callable:
-        try:
-            if callable(function := pkgutil.resolve_name(value)):
-                return function
-        except (ImportError, AttributeError, ValueError):
-            pass
-    elif hint is float:
-        if type(value) in (int, float) and math.isfinite(value):
-            return float(value)
-    elif type(value) is (str if hint is Location else hint) or (
-        origin is Literal and value in arguments
-    ):
-        return value
-    raise TypeError
+    if typing.get_origin(hint) is UnionType:  # its other types are for Python alone
+        hint = typing.get_args(hint)[0]
+    if typing.get_origin(hint) is not Callable:
+        return msgspec.convert(value, _Finite if hint is float else hint)
+    if not callable(function := pkgutil.resolve_name(value)):
+        raise TypeError
+    return function
 
 
 def _describe(hint: Any) -> str:

@@ -11,18 +11,32 @@ import jax
 import pytest
 
 import jaxmem
-from jaxmem.host.hub import DEFAULT_MODEL, checkpoint_folder
+from jaxmem.data.hub import DEFAULT_MODEL, checkpoint_folder
 from tests import tiny
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
-# The tests' time goes on compiling, so the quick ones compile without optimising.
+# The tests' time goes on compiling. In parallel runs they compile without optimising, and share what
+# they compile with each other, with the processes that they start, and with later runs.
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    )
+    flags = [
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+    ]
+    if jax.__version_info__ < (0, 11):  # the older emitters compile three times as fast
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+    for name, value in {
+        "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".pytest_cache/compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_traceback_in_locations_limit": 0,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    gc.set_threshold(100_000, 20, 100)  # tracing makes many objects, and few cycles
 # Compare at float32's precision on any device.
 jax.config.update("jax_default_matmul_precision", "highest")
 

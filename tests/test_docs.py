@@ -9,8 +9,8 @@ import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
-from jaxmem.personal.settings import MemorySettings
 from jaxmem.settings import flatten
+from jaxmem.store.settings import MemorySettings
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent

@@ -1,7 +1,11 @@
+import re
+from collections import Counter
+from pathlib import Path
+
 import pytest
 
 import jaxmem
-from jaxmem.evaluation.entrants import make_entrants
+from jaxmem.evaluation.agent_specs import make_specs
 
 
 def test_values_take_their_fields_types_and_are_checked_together():
@@ -36,11 +40,17 @@ def test_every_public_name_resolves():
     assert [getattr(jaxmem, name).__name__ for name in jaxmem.__all__] == jaxmem.__all__
 
 
+def test_each_class_has_a_name_of_its_own():
+    sources = "".join(path.read_text() for path in Path(jaxmem.__file__).parent.rglob("*.py"))
+    names = Counter(re.findall(r"^class _?(\w+)", sources, re.MULTILINE))
+    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []
+
+
 def test_settings_of_a_rule_that_is_not_chosen_are_warned_of(caplog):
-    make_entrants(
+    make_specs(
         ["weights"], False, jaxmem.override(jaxmem.Settings(), ["rule=ridge", "ridge.slots=9"])
     )
-    make_entrants(["weights", "tmem"], False, jaxmem.override(jaxmem.Settings(), ["sgd.rank=9"]))
+    make_specs(["weights", "tmem"], False, jaxmem.override(jaxmem.Settings(), ["sgd.rank=9"]))
     assert not caplog.text
-    make_entrants(["weights"], False, jaxmem.override(jaxmem.Settings(), ["ridge.slots=9"]))
+    make_specs(["weights"], False, jaxmem.override(jaxmem.Settings(), ["ridge.slots=9"]))
     assert "need rule=ridge" in caplog.text

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import tyro
 
 from jaxmem.cli.options import Assignments
-from jaxmem.host.hub import DEFAULT_MODEL
+from jaxmem.data.hub import DEFAULT_MODEL
 
 BenchmarkName = Annotated[
     str,
@@ -52,9 +52,10 @@ def evaluate(
         dry_run: Load no weights, and print an estimate of the time and the memory.
     """
     from jaxmem.cli.scores import print_estimate, print_results
+    from jaxmem.data.cache import keep_compilations
+    from jaxmem.data.progress import show_progress
     from jaxmem.evaluation.experiment import read_experiment
     from jaxmem.evaluation.runner import evaluate
-    from jaxmem.host.progress import show_progress
 
     given = {"data": data, "model": model, "agents": agents, "control": control or None}
     counts = {"limit": limit, "max_questions": max_questions, "seed": seed}
@@ -64,6 +65,7 @@ def evaluate(
         "runs",
         config.stem if config and not benchmark else arguments["benchmark"].replace(":", "."),
     )
+    keep_compilations()
     with show_progress() as report:
         results = evaluate(out=out, dry_run=dry_run, report=report, **arguments)
     if dry_run:
@@ -95,9 +97,9 @@ def score(
         limit: For recall, the run's --limit.
         seed: For recall, the run's --seed.
     """
+    from jaxmem.data.progress import show_progress
     from jaxmem.evaluation.experiment import read_experiment
     from jaxmem.evaluation.predictions import score
-    from jaxmem.host.progress import show_progress
 
     run = read_experiment(config, set, benchmark)
     given = {"data": data, "limit": limit, "seed": seed, "settings": None}
@@ -131,8 +133,8 @@ def compare(
         data: The benchmark's file, to score files of predictions with.
     """
     from jaxmem.cli.scores import print_results
+    from jaxmem.data.progress import show_progress
     from jaxmem.evaluation.compare import compare
-    from jaxmem.host.progress import show_progress
 
     with show_progress() as report:
         results = compare(runs, out, benchmark=benchmark, data=data, settings=set, report=report)
@@ -157,9 +159,9 @@ def profile(
         model: A Hugging Face id or a folder, unless user.model names another.
         seed: Seeds all sampling.
     """
-    from jaxmem.evaluation.profiles import Profiling, evolve_profile
-    from jaxmem.host.progress import show_progress
+    from jaxmem.data.progress import show_progress
     from jaxmem.settings import override
+    from jaxmem.users.profiles import Profiling, evolve_profile
 
     settings = override(Profiling(), set)
     with show_progress() as report:

@@ -34,9 +34,9 @@ def bench(
         json: Print a line of JSON for each case.
         seed: Seeds the weights.
     """
+    from jaxmem.data.progress import show_progress
     from jaxmem.hardware.bench import bench
     from jaxmem.hardware.model_cases import BENCH_SETTINGS
-    from jaxmem.host.progress import show_progress
     from jaxmem.settings import override
 
     with show_progress() as report:
@@ -98,8 +98,8 @@ def plan(
         writes: In the longest episode.
         json: Print one JSON object.
     """
+    from jaxmem.data.progress import show_progress
     from jaxmem.hardware.plan import plan
-    from jaxmem.host.progress import show_progress
     from jaxmem.settings import override
     from jaxmem.training.config import Training
 

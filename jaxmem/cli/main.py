@@ -9,10 +9,11 @@ from typing import Annotated
 
 import tyro
 
-from jaxmem.cli import evaluation, hardware, personal, probes
+from jaxmem import __version__
+from jaxmem.cli import evaluation, hardware, probes, store
 from jaxmem.cli.options import Assignments
+from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.errors import InputError
-from jaxmem.host.hub import DEFAULT_MODEL
 
 
 def demo(model: str = DEFAULT_MODEL, seed: int = 0, set: Assignments = ()) -> None:
@@ -22,12 +23,14 @@ def demo(model: str = DEFAULT_MODEL, seed: int = 0, set: Assignments = ()) -> No
         model: A Hugging Face id or a folder.
         seed: Seeds all sampling.
     """
+    from jaxmem.cli.demo import DEMO_SETTINGS, run_demo
     from jaxmem.cli.printing import print_demo
-    from jaxmem.demo import DEMO_SETTINGS, run_demo
-    from jaxmem.host.progress import show_progress
+    from jaxmem.data.cache import keep_compilations
+    from jaxmem.data.progress import show_progress
     from jaxmem.settings import override
 
     settings = override(DEMO_SETTINGS, set)
+    keep_compilations()
     with show_progress() as report:
         result = run_demo(model, settings=settings, seed=seed, report=report)
     print_demo(result)
@@ -50,13 +53,15 @@ def train(
         seed: In place of the configuration's.
     """
     from jaxmem.cli.printing import print_training
-    from jaxmem.host.progress import show_progress
+    from jaxmem.data.cache import keep_compilations
+    from jaxmem.data.progress import show_progress
     from jaxmem.settings import override
     from jaxmem.training.config import Training
     from jaxmem.training.trainer import train
 
     training = override(Training(), [*set, *[f"seed={seed}"] * (seed is not None)], config)
     out = out or Path("runs", config.stem)
+    keep_compilations()
     with show_progress() as report:
         result = train(training, out, steps=steps, report=report)
     print_training(result, out)
@@ -70,6 +75,9 @@ class _Warnings(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if list(sys.argv[1:] if arguments is None else arguments) == ["--version"]:
+        print(f"jaxmem {__version__}")
+        return
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may have no ✓, or no θ
         sys.stdout.reconfigure(errors="replace")
     logger = logging.getLogger("jaxmem")
@@ -78,11 +86,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         tyro.extras.subcommand_cli_from_dict(
             {
                 "demo": demo,
-                "learn": personal.learn,
-                "ask": personal.ask,
-                "show": personal.show,
-                "forget": personal.forget,
-                "export": personal.export,
+                "learn": store.learn,
+                "ask": store.ask,
+                "show": store.show,
+                "forget": store.forget,
+                "export": store.export,
                 "eval": evaluation.evaluate,
                 "score": evaluation.score,
                 "compare": evaluation.compare,
@@ -94,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "plan": hardware.plan,
             },
             prog="jaxmem",
-            description="Memory in a language model's weights.",
+            description="Memory in a language model's weights. --version prints the version.",
             args=arguments,
             config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
         )

@@ -10,11 +10,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from jaxmem.personal.log import label
+from jaxmem.store.log import label
 
 if TYPE_CHECKING:
-    from jaxmem.demo import Demo
-    from jaxmem.personal.memory import Learned, Reply
+    from jaxmem.cli.demo import Demo
+    from jaxmem.store.memory import Learned, Reply
 
 
 def _console() -> Console:

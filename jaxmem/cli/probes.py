@@ -24,7 +24,7 @@ def probe(
         model: A Hugging Face id or a folder. A memory knows its own.
         seed: Changes nothing, since a probe does not sample.
     """
-    from jaxmem.host.progress import show_progress
+    from jaxmem.data.progress import show_progress
     from jaxmem.probes.probe import Probing, probe
     from jaxmem.settings import override
 
@@ -82,7 +82,7 @@ def prune(
         seed: Seeds the random selection.
     """
     from jaxmem.cli.printing import print_table
-    from jaxmem.host.progress import show_progress
+    from jaxmem.data.progress import show_progress
     from jaxmem.probes.prune import Pruning, prune
     from jaxmem.settings import override
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxmem.data.download import Source
 from jaxmem.data.episodes import Episode, Question, Turn, read_episodes, with_controls
+from jaxmem.data.json_records import Record
 from jaxmem.errors import require
-from jaxmem.host.download import Source
-from jaxmem.host.records import Record
 
 LICENCE = "CL-bench's licence allows evaluation only, and forbids updating parameters on its data."
 PERMISSION = "If you hold permission, say so with --set clbench.permission=true."

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from jaxmem.data.json_records import Record, read_records
 from jaxmem.errors import InputError, require
-from jaxmem.host.records import Record, read_records
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Training examples: from users' JSON files, or from the `recall` generator."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from jaxmem.data import clbench, recall
 from jaxmem.data.episodes import Turn
+from jaxmem.data.files import whole_characters
+from jaxmem.data.json_records import Record, read_records
 from jaxmem.errors import require
-from jaxmem.host.records import Record, read_records
-from jaxmem.text.roles import RUBRICS
-from jaxmem.text.tokenizer import whole_characters
 
 Example = dict[str, list[dict[str, str]]]
 """Named lists of flat records: `taught` and `asked` pairs, `messages`, or `replies`."""
@@ -109,7 +109,9 @@ def read_rankings(path: Path) -> list[Example]:
     return list(map(example, _records(path, '{"question", "replies": [best, ..., worst]}')))
 
 
-def read_rated_turns(path: Path) -> list[tuple[str, list[Turn], str, list[float]]]:
+def read_rated_turns(
+    path: Path, rubrics: Iterable[str]
+) -> list[tuple[str, list[Turn], str, list[float]]]:
     """A user's profile, the turns before theirs, that turn, and its score on each rubric."""
 
     def rated(record: Record) -> tuple[str, list[Turn], str, list[float]]:
@@ -120,7 +122,7 @@ def read_rated_turns(path: Path) -> list[tuple[str, list[Turn], str, list[float]
             f"{record.place}: the last message is the one that is rated, and must be the user's.",
         )
         profile = "\n".join(turn.text for turn in turns if turn.speaker == "system")
-        scores = [record.child("scores").number(name, 0, 1) for name in RUBRICS]
+        scores = [record.child("scores").number(name, 0, 1) for name in rubrics]
         return profile, [t for t in turns[:-1] if t.speaker != "system"], turns[-1].text, scores
 
     layout = '{"messages": [...], "scores": {"human", "persona", "coherence"}}'

@@ -4,10 +4,10 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
+from jaxmem.data.download import Source
 from jaxmem.data.episodes import Episode, Question, read_episodes
+from jaxmem.data.json_records import Record
 from jaxmem.errors import require
-from jaxmem.host.download import Source
-from jaxmem.host.records import Record
 
 SOURCE = Source(
     "https://raw.githubusercontent.com/openai/grade-school-math/master/"

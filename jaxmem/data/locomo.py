@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from jaxmem.data.download import Source
 from jaxmem.data.episodes import Episode, Question, Turn, read_episodes, with_controls
+from jaxmem.data.json_records import Record
 from jaxmem.errors import require
-from jaxmem.host.download import Source
-from jaxmem.host.records import Record
 
 SOURCE = Source(
     "https://raw.githubusercontent.com/snap-research/locomo/main/data/locomo10.json",

@@ -9,6 +9,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Literal
 
+from jaxmem.data.download import Source
 from jaxmem.data.episodes import (
     Episode,
     Question,
@@ -17,9 +18,8 @@ from jaxmem.data.episodes import (
     shares_evidence,
     with_controls,
 )
+from jaxmem.data.json_records import Record
 from jaxmem.errors import InputError, require
-from jaxmem.host.download import Source
-from jaxmem.host.records import Record
 
 CATEGORIES = {
     1: "single-session-user",

@@ -11,8 +11,8 @@ from jaxmem.data.episodes import (
     shares_evidence,
     with_controls,
 )
+from jaxmem.data.json_records import Record
 from jaxmem.errors import require
-from jaxmem.host.records import Record
 
 LAYOUT = '{"turns": [{"text"}, ...], "questions": [{"question", "answer"}, ...]}'
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from jaxmem.data.download import Source
 from jaxmem.data.episodes import Episode, Question, Task, Turn, read_episodes
+from jaxmem.data.json_records import Record
+from jaxmem.data.retrieval import Index
 from jaxmem.errors import InputError, require, require_positive
-from jaxmem.host.download import Source
-from jaxmem.host.records import Record
-from jaxmem.host.retrieval import Index
 
 SOURCE = Source("http://curtis.ml.cmu.edu/datasets/hotpot/hotpot_dev_distractor_v1.json")
 _JOINTLY = "Give the answers in order, with semicolons between them: "

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from jaxmem.data.download import Source
 from jaxmem.data.episodes import Episode, Question, Turn, require_unique
+from jaxmem.data.files import checksum
+from jaxmem.data.json_records import Record, read_records
 from jaxmem.errors import require, require_positive
-from jaxmem.host.download import Source
-from jaxmem.host.files import checksum
-from jaxmem.host.records import Record, read_records
 
 SOURCE = Source(
     "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v1.1.json",

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jaxmem.data.files import read_text
+from jaxmem.data.json_records import json_values
 from jaxmem.data.records import Document, UserRecord, find_records
 from jaxmem.data.tables import table_pairs
 from jaxmem.errors import require
-from jaxmem.host.files import read_text
-from jaxmem.host.records import json_values
 
 LARGEST_MEGABYTES = 50
 

@@ -17,7 +17,7 @@ from jaxmem.envs.base import Cue, Observation
 from jaxmem.envs.spans import Span, cut_spans
 from jaxmem.envs.stream import Chunk, Stream, StreamShape, plan_steps
 from jaxmem.errors import require
-from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
 
 # Each device of a mesh's row calls back, and all must get the reply that the first one got.

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from jaxmem.batching import take
+from jaxmem.data.dates import dated
 from jaxmem.data.episodes import Turn
 from jaxmem.envs.stream import StreamShape
 from jaxmem.errors import require
 from jaxmem.memory.rows import Pairs, encode_pairs
-from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.models.tokenizer import Tokenizer
 
 _LEAST_ROOM = 4  # tokens of text that must fit beside a date and a name
 
@@ -33,7 +34,7 @@ def cut_spans(turns: Iterable[Turn], tokenizer: Tokenizer, shape: StreamShape) -
     """
     spans: list[Span] = []
     limit, newline = shape.span_tokens, tokenizer.encode("\n")
-    for number, turn in enumerate(turns):
+    for number, turn in enumerate(map(dated, turns)):
         date = tokenizer.encode(f"[{turn.time}]\n") if turn.time else []
         name = tokenizer.encode(f"{turn.speaker}:") if turn.speaker else []
         room = limit - len(date) - len(name) - len(newline)
@@ -58,12 +59,23 @@ def cut_spans(turns: Iterable[Turn], tokenizer: Tokenizer, shape: StreamShape) -
     return spans
 
 
-def ready_pairs(spans: Sequence[Span], tokenizer: Tokenizer) -> Pairs:
-    """The spans' own pairs, as [spans, pairs_per_span] in numpy."""
-    flat = jax.device_get(encode_pairs(tokenizer, [pair for span in spans for pair in span.pairs]))
-    counts = np.array([len(span.pairs) for span in spans])
-    real = np.arange(counts.max()) < counts[:, None]
-    table = take(flat, np.maximum(real.cumsum().reshape(real.shape) - 1, 0)).where(real)
+def ready_pairs(
+    by_span: Sequence[Sequence[tuple[str, str]]],
+    tokenizer: Tokenizer,
+    spaced: bool,
+    least: tuple[int, int, int] = (1, 16, 16),
+) -> Pairs:
+    """Each span's (question, answer) strings as a table of [spans, pairs_per_span], in numpy.
+
+    Args:
+        spaced: as for `encode_pairs`.
+        least: the smallest table: pairs in a span, tokens in a question, and in an answer.
+    """
+    pairs = [("?", "?"), *(pair for pairs in by_span for pair in pairs)]  # the first is padding
+    flat = jax.device_get(encode_pairs(tokenizer, pairs, spaced, least[1:]))
+    counts = np.array([len(pairs) for pairs in by_span], int)
+    real = np.arange(counts.max(initial=least[0])) < counts[:, None]
+    table = take(flat, real.cumsum().reshape(real.shape) * real).where(real)
     return table._replace(sources=np.indices(real.shape, np.int32)[0])
 
 

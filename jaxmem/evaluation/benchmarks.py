@@ -7,17 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from jaxmem.data import bundled, clbench, gsm8k, locomo, longmemeval, recall, search, squad
+from jaxmem.data import clbench, gsm8k, locomo, longmemeval, recall, search, squad
+from jaxmem.data.download import Source, fetch
 from jaxmem.data.episodes import Episode, Question, require_unique
 from jaxmem.data.own_episodes import read_own_episodes
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.evaluation import exports, judge, metrics
-from jaxmem.host.download import Source, fetch
-from jaxmem.host.progress import Report, silent
-from jaxmem.rollout.agents import Answering, Settings
+from jaxmem.evaluation.prompts import AT_LENGTH, REASON
+from jaxmem.evaluation.settings import Settings, dialogue_plugin
+from jaxmem.rollout.agents import DecodeConfig
+from jaxmem.rollout.prompts import Prompts
 from jaxmem.settings import imported
-from jaxmem.text.prompts import AT_LENGTH, REASON, Prompts
-from jaxmem.users import chronos_data, eibench, outbound
 
 Metric = Callable[[str, Question], float]
 
@@ -95,6 +96,14 @@ class Benchmark:
         require_unique(self.name, (q.id for episode in episodes for q in episode.questions))
         return episodes
 
+    def served(self, request: Request) -> list[Episode]:
+        """`episodes`, through TFDS for a published benchmark that has no tool to call."""
+        if self not in _BENCHMARKS or self.source is None or self.name == "search":
+            return self.episodes(request)
+        from jaxmem.evaluation.datasets import served_episodes  # TFDS is slow to import
+
+        return served_episodes(self, request)
+
     def sample(self, episode: Episode, count: int, seed: int) -> Episode:
         """Keeps `count` questions, in their order."""
         require(count > 0, "--max-questions must be 1 or more.")
@@ -115,17 +124,6 @@ def _recall(request: Request) -> list[Episode]:
     return [recall.recall_episode(request.settings.recall, request.seed, n) for n in numbers]
 
 
-def _chronos(request: Request) -> list[Episode]:
-    settings = request.settings.chronos
-    if request.data:
-        return chronos_data.read_chronos(request.data, settings)
-    return chronos_data.generate_chronos(settings, request.seed, request.limit)
-
-
-_NOT_PUBLISHED = (
-    "The simulator's prompts are ours, and without --data so are the scenarios, which are "
-    "model-written. This is not the published benchmark's score."
-)
 _BENCHMARKS = (
     Benchmark(
         "locomo",
@@ -165,7 +163,7 @@ _BENCHMARKS = (
         official="judged",
         settings=Settings(
             context_budget=4096,
-            answering=Answering(max_tokens=1024, hits=24, evidence_tokens=4096),
+            answering=DecodeConfig(max_tokens=1024, hits=24, evidence_tokens=4096),
             prompts=Prompts(read=AT_LENGTH, recall=AT_LENGTH),
         ),
         source=lambda settings: settings.clbench.source,
@@ -192,34 +190,10 @@ _BENCHMARKS = (
         gsm8k.solved,
         gsm8k.solved,
         settings=Settings(
-            answering=Answering(max_tokens=256), prompts=Prompts(read=REASON, recall=REASON)
+            answering=DecodeConfig(max_tokens=256), prompts=Prompts(read=REASON, recall=REASON)
         ),
         source=lambda _: gsm8k.SOURCE,
         caveat="F1 and exact match are both the share of right final numbers.",
-    ),
-    Benchmark(
-        "eibench",
-        lambda r: eibench.read_eibench(r.data or bundled.scenarios("eibench")),
-        f1=None,
-        official="score",
-        lowest_score=-1.0,
-        categories=eibench.SCENES,
-        caveat=f"This score runs from -100 to 100. {_NOT_PUBLISHED}",
-    ),
-    Benchmark(
-        "chronos",
-        _chronos,
-        f1=None,
-        official="score",
-        categories=chronos_data.BRANCHES,
-        caveat=_NOT_PUBLISHED,
-    ),
-    Benchmark(
-        "outbound",
-        lambda r: outbound.read_outbound(r.data or bundled.scenarios("outbound")),
-        f1=None,
-        official="score",
-        caveat=_NOT_PUBLISHED,
     ),
     Benchmark("episodes", lambda r: read_own_episodes(r.file)),
 )
@@ -234,7 +208,9 @@ def find_benchmark(name: str | Benchmark) -> Benchmark:
         if not isinstance(found, Benchmark):
             raise InputError(f"{name} must be a function that returns a Benchmark.")
         return replace(found, name=name)
-    known = {benchmark.name: benchmark for benchmark in _BENCHMARKS}
+    known = {
+        benchmark.name: benchmark for benchmark in (*_BENCHMARKS, *dialogue_plugin().BENCHMARKS)
+    }
     if name not in known:
         raise unknown("benchmark", name, known)
     return known[name]

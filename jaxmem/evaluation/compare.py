@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxmem.data.files import read_json_object, sha256
+from jaxmem.data.json_records import read_records
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
 from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.predictions import judged, require_answers, scored
 from jaxmem.evaluation.run_folder import RunFolder
 from jaxmem.evaluation.scoring import Row, standings
-from jaxmem.host.files import read_json_object, sha256
-from jaxmem.host.progress import Report, silent
-from jaxmem.host.records import read_records
-from jaxmem.rollout.agents import OF_THE_RUN, Settings
+from jaxmem.evaluation.settings import OF_THE_RUN, Settings
 from jaxmem.settings import as_assignments
 
 _COSTS = ("seconds", "pairs", "peak_memory_bytes")
@@ -26,7 +26,7 @@ _OF_THE_OTHER_SIDE = (
 _log = logging.getLogger(__name__)
 
 
-class _Entry(NamedTuple):
+class _RunScores(NamedTuple):
     source: Path
     agent: str
     rows: dict[str, Row]
@@ -67,7 +67,7 @@ def compare(
     files, hashes = [path for path in paths if path not in runs], _values(headers, "data_sha256")
 
     entries = [
-        _Entry(path, label, {row["id"]: row for row in rows if row["agent"] == label}, costs)
+        _RunScores(path, label, {row["id"]: row for row in rows if row["agent"] == label}, costs)
         for path, (results, rows) in runs.items()
         for label, costs in results["agents"].items()
     ]
@@ -80,7 +80,7 @@ def compare(
         questions = {q.id: q for episode in found.episodes(request) for q in episode.questions}
         for path, label, records in _by_agent(files):
             rows = scored(found, request, questions, records)
-            entries.append(_Entry(path, label, {row["id"]: row for row in rows}, {}))
+            entries.append(_RunScores(path, label, {row["id"]: row for row in rows}, {}))
     if len(hashes) > 1:
         _log.warning("The sources were made from different data files.")
     if not chosen.judge.model and len(_values(headers, "judge.model") | set([""] * len(files))) > 1:
@@ -159,7 +159,7 @@ def _by_agent(files: Sequence[Path]) -> Iterator[tuple[Path, str, list[Any]]]:
         yield from ((path, agent, found) for agent, found in records.items())
 
 
-def _shared_ids(entries: Sequence[_Entry]) -> list[str]:
+def _shared_ids(entries: Sequence[_RunScores]) -> list[str]:
     first = entries[0]
     shared = [id_ for id_ in first.rows if all(id_ in entry.rows for entry in entries)]
     require(bool(shared), "The sources have no question in common.")
@@ -176,12 +176,12 @@ def _shared_ids(entries: Sequence[_Entry]) -> list[str]:
     return shared
 
 
-def _labels(entries: Sequence[_Entry]) -> list[str]:
+def _labels(entries: Sequence[_RunScores]) -> list[str]:
     """An agent's own label, behind as much of its source's name as tells it apart."""
     plain = Counter(entry.agent for entry in entries)
     named = Counter((entry.source.name, entry.agent) for entry in entries)
 
-    def label(entry: _Entry) -> str:
+    def label(entry: _RunScores) -> str:
         source = entry.source.name if named[entry.source.name, entry.agent] == 1 else entry.source
         return entry.agent if plain[entry.agent] == 1 else f"{source}: {entry.agent}"
 

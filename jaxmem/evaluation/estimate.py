@@ -13,9 +13,10 @@ from jaxtyping import Array
 from jaxmem.data.episodes import Episode, Task, Turn
 from jaxmem.envs.spans import cut_spans
 from jaxmem.envs.stream import plan_steps
-from jaxmem.evaluation.panel import shares_pairs
+from jaxmem.evaluation.episode_runner import shares_pairs
 from jaxmem.evaluation.plan import Plan
-from jaxmem.evaluation.rows import material_for
+from jaxmem.evaluation.resources import memory_limit
+from jaxmem.evaluation.rows import inputs_for
 from jaxmem.evaluation.sizes import (
     HEAD_TOKENS,
     QUESTION_TOKENS,
@@ -23,11 +24,10 @@ from jaxmem.evaluation.sizes import (
     layer_weights,
     peak_bytes,
 )
-from jaxmem.host.resources import memory_limit
 from jaxmem.models.checkpoint import load_config, resolve_dtype
 from jaxmem.models.config import DecoderConfig
+from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.rollout.agents import Agent
-from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
 from jaxmem_kernels import projection
 
 _SAMPLE = 5  # episodes
@@ -120,21 +120,21 @@ def estimate(plan: Plan) -> dict[str, Any]:
     sample: Sequence[Episode] = episodes[:: math.ceil(len(episodes) / _SAMPLE)]
     scale, agents, total = len(episodes) / len(sample), {}, 0.0
     extracted = set()
-    for entrant in plan.fitted_entrants(config, dtype.itemsize):
-        agent = entrant.agent
+    for spec in plan.fitted_specs(config, dtype.itemsize):
+        agent = spec.agent
         reading, seconds, most = agent.reading, 0.0, 1
         for episode in sample:
-            material = material_for(entrant, episode)
+            inputs = inputs_for(spec, episode)
             if episode.scenario:  # as long as a task, with a reply of each side in every round
                 rounds, tokens = plan.settings.dialogue.rounds, plan.settings.dialogue.reply_tokens
-                material = material._replace(source=[Turn("word " * tokens)] * 2 * rounds)
+                inputs = inputs._replace(source=[Turn("word " * tokens)] * 2 * rounds)
                 turn = clock(HEAD_TOKENS + reading.shape.context_budget) + tokens * clock(1)
                 seconds, total = seconds + scale * rounds * turn, total + 2 * scale * rounds * turn
-            questions = sum(len(parts) for _, parts in material.questions)
-            extracting, rest = _seconds(agent, material.source, questions, tokenizer, clock)
+            questions = sum(len(parts) for _, parts in inputs.questions)
+            extracting, rest = _seconds(agent, inputs.source, questions, tokenizer, clock)
             seconds, most = seconds + scale * (extracting + rest), max(most, questions)
             work = (
-                material.name,
+                inputs.name,
                 reading.extraction,
                 reading.shape.span_tokens,
                 agent.prompts.extract,
@@ -142,7 +142,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
             total += scale * (rest + extracting * (work not in extracted))
             if shares_pairs(agent) and not episode.task:
                 extracted.add(work)
-        agents[entrant.label] = {
+        agents[spec.label] = {
             "seconds": seconds,
             "peak_memory_bytes": peak_bytes(agent, config, dtype.itemsize, most),
             "batches": batches_of(agent)._asdict(),

@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from jaxmem.data.files import read_text
+from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
-from jaxmem.host.files import read_text
-from jaxmem.host.hub import DEFAULT_MODEL
-from jaxmem.rollout.agents import Settings
+from jaxmem.evaluation.settings import Settings
 from jaxmem.settings import NOWHERE, Location, override
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmem.data.clbench import read_clbench
-from jaxmem.host.records import read_records
+from jaxmem.data.json_records import read_records
 
 Export = Callable[[Mapping[str, str], Path], tuple[str, str]]
 """From predictions by id, and the benchmark's file, to a file's suffix and its text."""

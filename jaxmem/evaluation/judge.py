@@ -14,15 +14,15 @@ from jaxtyping import Array
 from jaxmem.batching import bucket, take
 from jaxmem.data import longmemeval
 from jaxmem.data.episodes import Question
+from jaxmem.data.files import digest, read_json, write_text
 from jaxmem.errors import InputError, require
-from jaxmem.host.endpoint import Endpoint, EndpointError
-from jaxmem.host.files import digest, read_json, write_text
+from jaxmem.evaluation import prompts
+from jaxmem.evaluation.endpoint import Endpoint, EndpointError
 from jaxmem.models.checkpoint import load_config, load_model
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.forward import forward
-from jaxmem.text import prompts
-from jaxmem.text.template import Prompt, compile_prompt
-from jaxmem.text.tokenizer import load_tokenizer
+from jaxmem.models.template import Prompt, compile_prompt
+from jaxmem.models.tokenizer import load_tokenizer
 from jaxmem.tokens import Tokens, join
 
 Checks = Callable[[str, Question], Sequence[str]]

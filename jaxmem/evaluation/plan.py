@@ -9,23 +9,25 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxmem import __version__
 from jaxmem.data import clbench
 from jaxmem.data.episodes import Episode
+from jaxmem.data.files import sha256
+from jaxmem.data.hub import model_fingerprint
+from jaxmem.data.progress import Report
 from jaxmem.errors import require
+from jaxmem.evaluation.agent_specs import AgentSpec, make_specs
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
-from jaxmem.evaluation.entrants import Entrant, make_entrants
+from jaxmem.evaluation.endpoint import CONNECTION_KEYS
+from jaxmem.evaluation.episode_runner import shares_pairs
 from jaxmem.evaluation.experiment import settings_for
-from jaxmem.evaluation.panel import shares_pairs
+from jaxmem.evaluation.resources import memory_limit
+from jaxmem.evaluation.settings import Settings
 from jaxmem.evaluation.sizes import fitted, layer_weights, with_batches
-from jaxmem.host.endpoint import CONNECTION_KEYS
-from jaxmem.host.files import sha256
-from jaxmem.host.hub import model_fingerprint
-from jaxmem.host.progress import Report
-from jaxmem.host.resources import memory_limit
 from jaxmem.models.config import DecoderConfig
-from jaxmem.parallel.mesh import MESH_KEYS, rows_of
-from jaxmem.parallel.processes import connect
-from jaxmem.rollout.agents import Agent, Settings, seed_key
+from jaxmem.models.mesh import MESH_KEYS, rows_of
+from jaxmem.models.processes import connect
+from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.settings import identify
 
 MAY_CHANGE = (
@@ -41,7 +43,7 @@ class Plan:
     benchmark: Benchmark
     request: Request
     model: str | Path
-    entrants: Sequence[Entrant]
+    specs: Sequence[AgentSpec]
     episodes: Sequence[Episode]
     max_questions: int | None
 
@@ -53,25 +55,25 @@ class Plan:
     def sound_episodes(self) -> list[Episode]:
         return [episode for episode in self.episodes if not episode.error]
 
-    def fitted_entrants(
+    def fitted_specs(
         self, config: DecoderConfig, itemsize: int, mesh: Mesh | None = None
-    ) -> list[Entrant]:
+    ) -> list[AgentSpec]:
         """With batches that the devices can hold, and that the episodes can fill."""
         rows, limit = rows_of(mesh), memory_limit()
         if mesh:  # the other devices of a row hold their parts of θ₀
             limit += int(layer_weights(config) * itemsize * (1 - rows / mesh.size))
 
-        def fit(entrant: Entrant) -> Entrant:
-            agent, episodes = entrant.agent, self.sound_episodes
-            readings = sum(entrant.readings(episode) for episode in episodes)
+        def fit(spec: AgentSpec) -> AgentSpec:
+            agent, episodes = spec.agent, self.sound_episodes
+            readings = sum(spec.readings(episode) for episode in episodes)
             # A shared extraction already fills a batch with its spans.
             acts = episodes[0].task or episodes[0].scenario
             samples = acts or (agent.reading.consolidates and not shares_pairs(agent))
             most = math.ceil(readings / rows) if samples else 1
             agent = fitted(with_batches(agent, (most, math.inf, math.inf)), config, itemsize, limit)
-            return entrant._replace(agent=replace(agent, episode_batch=agent.episode_batch * rows))
+            return spec._replace(agent=replace(agent, episode_batch=agent.episode_batch * rows))
 
-        return list(map(fit, self.entrants))
+        return list(map(fit, self.specs))
 
     def header(self) -> dict[str, Any]:
         """All that the results depend on."""
@@ -79,8 +81,8 @@ class Plan:
         config = {
             "data_sha256": request.data and sha256(request.data),
             "model_sha256": model_fingerprint(self.model),
-            "agents": [entrant.label for entrant in self.entrants],
-            "variants": {e.label: e.identity for e in self.entrants if e.identity},
+            "agents": [spec.label for spec in self.specs],
+            "variants": {e.label: e.identity for e in self.specs if e.identity},
             "limit": request.limit,
             "max_questions": self.max_questions,
             "seed": request.seed,
@@ -89,7 +91,8 @@ class Plan:
             "benchmark": self.benchmark.name,
             "model": str(self.model),
             "config": config | identify(self.settings),
-            "versions": {name: version(name) for name in ("jaxmem", "jax", "jaxlib", "tokenizers")},
+            "versions": {"jaxmem": __version__}
+            | {name: version(name) for name in ("jax", "jaxlib", "tokenizers")},
         }
 
 
@@ -110,26 +113,26 @@ def make_plan(
     chosen = settings_for(found, settings)
     connect(chosen.mesh)
     chosen = replace(chosen, context_spans=chosen.context_spans or found.context_spans)
-    entrants = make_entrants(agents, control, chosen)
+    specs = make_specs(agents, control, chosen)
     seed_key(seed)
-    writers = ", ".join(e.label for e in entrants if e.agent.reading.rule)
+    writers = ", ".join(e.label for e in specs if e.agent.reading.rule)
     require(
         not found.under_clbench_licence or not writers or chosen.clbench.permission,
         f"{clbench.LICENCE} Choose --agents without {writers}. {clbench.PERMISSION}",
     )
 
     request = found.request(data, chosen, seed, limit, report)
-    episodes = found.episodes(request)
+    episodes = found.served(request)
     if max_questions is not None:
         episodes = [found.sample(episode, max_questions, seed) for episode in episodes]
-    plan = Plan(found, request, model, entrants, episodes, max_questions)
+    plan = Plan(found, request, model, specs, episodes, max_questions)
     name, sound = request.data or found.name, plan.sound_episodes
     require(
-        not any(e.control for e in entrants) or all(episode.unrelated for episode in sound),
+        not any(e.control for e in specs) or all(episode.unrelated for episode in sound),
         f"{name} has no unrelated text for a control to read.",
     )
     require(
-        not any("gold" in e.agent.evidence for e in entrants)
+        not any("gold" in e.agent.evidence for e in specs)
         or any(question.evidence for episode in sound for question in episode.questions),
         f"{name} marks no evidence, so there is nothing to give oracle.",
     )

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxmem.data.cache import cache_folder
 from jaxmem.data.episodes import Question
+from jaxmem.data.files import digest
+from jaxmem.data.json_records import read_records
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require, unknown
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.judge import Judge, require_usable
 from jaxmem.evaluation.scoring import Row, judged_rows, scored_row, summarise
-from jaxmem.host.cache import cache_folder
-from jaxmem.host.files import digest
-from jaxmem.host.progress import Report, silent
-from jaxmem.host.records import read_records
-from jaxmem.rollout.agents import Settings
+from jaxmem.evaluation.settings import Settings
 
 # Ours, then LongMemEval's and CL-bench's.
 _KEYS = (("id", "prediction"), ("question_id", "hypothesis"), ("idx", "model_output"))

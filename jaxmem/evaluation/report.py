@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxmem.host.pages import as_image, render_page
+from jaxmem.evaluation.pages import as_image, render_page
 
 METRIC_NAMES = {"f1": "F1", "judged": "Judged right", "score": "Score"}
 

@@ -3,26 +3,26 @@
 from collections.abc import Sequence
 
 from jaxmem.data.episodes import Episode, Question
+from jaxmem.evaluation.agent_specs import AgentSpec
 from jaxmem.evaluation.benchmarks import Benchmark
-from jaxmem.evaluation.entrants import Entrant
-from jaxmem.evaluation.panel import Material, Outcome
+from jaxmem.evaluation.episode_runner import EpisodeInputs, Outcome
 from jaxmem.evaluation.scoring import Row, scored_row, share_held
-from jaxmem.rollout.evidence import Note
+from jaxmem.rollout.notes import Note
 from jaxmem.rollout.text_io import Query
 
 _SHOWN_PAIRS = 12
 
 
-def material_for(entrant: Entrant, episode: Episode) -> Material:
-    oracle = "gold" in entrant.agent.evidence and not entrant.control
+def inputs_for(spec: AgentSpec, episode: Episode) -> EpisodeInputs:
+    oracle = "gold" in spec.agent.evidence and not spec.control
 
     def queries(question: Question) -> list[Query]:
         parts = question.parts or [question]
         return [Query(part.text, part.preface, part.evidence if oracle else ()) for part in parts]
 
-    source = episode.unrelated if entrant.control else episode.task or episode.turns
+    source = episode.unrelated if spec.control else episode.task or episode.turns
     asked = [(question.text, queries(question)) for question in episode.questions]
-    return Material(entrant.text_id(episode), source, asked)
+    return EpisodeInputs(spec.text_id(episode), source, asked)
 
 
 def joined_reply(question: Question, texts: Sequence[str]) -> str:
@@ -30,17 +30,17 @@ def joined_reply(question: Question, texts: Sequence[str]) -> str:
     return "; ".join(text.replace(";", ",") if question.parts else text for text in texts)
 
 
-def marked_row(benchmark: Benchmark, entrant: Entrant, question: Question, outcome: Outcome) -> Row:
+def marked_row(benchmark: Benchmark, spec: AgentSpec, question: Question, outcome: Outcome) -> Row:
     answers = outcome.answers
     reply = joined_reply(question, [answer.text for answer in answers])
-    row = scored_row(benchmark, question, entrant.label, reply) | {
+    row = scored_row(benchmark, question, spec.label, reply) | {
         "prompt_tokens": sum(answer.prompt_tokens for answer in answers) / len(answers),
         "evidence": list(dict.fromkeys(line for answer in answers for line in answer.evidence)),
     }
-    if entrant.agent.evidence and question.evidence:
+    if spec.agent.evidence and question.evidence:
         found = {turn for answer in answers for turn in answer.sources}
         row["evidence_recall"] = len(found & {*question.evidence}) / len({*question.evidence})
-    if entrant.agent.reading.takes_notes:
+    if spec.agent.reading.takes_notes:
         drawn = [note for note in outcome.notes if outcome.turns[note.turn] in question.evidence]
         holding = [n for n in outcome.notes if share_held(benchmark, _lines([n]), question)]
         row["extracted"] = _lines(list(dict.fromkeys(drawn + holding))[:_SHOWN_PAIRS])

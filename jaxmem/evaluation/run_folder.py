@@ -9,13 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxmem.data.files import digest, read_json_object, write_text
+from jaxmem.data.json_records import read_records
 from jaxmem.errors import require
 from jaxmem.evaluation.exports import json_lines
 from jaxmem.evaluation.report import render_report
-from jaxmem.host.files import digest, read_json_object, write_text
-from jaxmem.host.records import read_records
 
 FORMAT = 1
+_RENAMED = {
+    "Reading": "ReadConfig",
+    "Answering": "DecodeConfig",
+    "Acting": "ActionConfig",
+    "Summarising": "SummaryConfig",
+    "Managing": "NoteEditConfig",
+    "jaxmem.host.retrieval:Index": "jaxmem.data.retrieval:Index",
+}
+"""Version 0.1 recorded an agent of a user's own with these names for its parts."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,12 @@ class RunFolder:
         return results, [row for _, row in read_records(self.path / "predictions.jsonl")]
 
 
+def _migrated(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _migrated(part) for key, part in value.items()}
+    return _RENAMED.get(value, value) if isinstance(value, str) else value
+
+
 def require_same_run(
     folder: Path, stored: dict[str, Any], header: dict[str, Any], may_change: Collection[str] = ()
 ) -> None:
@@ -83,7 +98,8 @@ def require_same_run(
     def flat(run: dict[str, Any]) -> dict[str, Any]:
         config = run.get("config")
         named = {key: run.get(key) for key in header if key != "config"}
-        return named | (config if isinstance(config, dict) else {})
+        named |= config if isinstance(config, dict) else {}
+        return named | {key: _migrated(named[key]) for key in named.keys() & {"variants"}}
 
     old = flat(stored)
     for key, value in flat(json.loads(json.dumps(header))).items():

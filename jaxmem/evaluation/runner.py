@@ -9,6 +9,9 @@ from typing import Any
 
 import jax
 
+from jaxmem.data.files import exclusively
+from jaxmem.data.hub import DEFAULT_MODEL
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import InputError
 from jaxmem.evaluation.benchmarks import Benchmark
 from jaxmem.evaluation.estimate import estimate
@@ -17,12 +20,10 @@ from jaxmem.evaluation.parts import Part, run_parts
 from jaxmem.evaluation.plan import MAY_CHANGE, Plan, make_plan
 from jaxmem.evaluation.run_folder import RunFolder
 from jaxmem.evaluation.scoring import judged_rows, standings
-from jaxmem.host.files import exclusively
-from jaxmem.host.hub import DEFAULT_MODEL
-from jaxmem.host.progress import Report, silent
-from jaxmem.parallel.mesh import make_mesh
-from jaxmem.parallel.processes import as_one_run, from_all, from_leader
-from jaxmem.rollout.agents import Agent, Settings
+from jaxmem.evaluation.settings import Settings
+from jaxmem.models.mesh import make_mesh
+from jaxmem.models.processes import as_one_run, from_all, from_leader
+from jaxmem.rollout.agents import Agent
 
 _TOTALS = ("seconds", "pairs", "rejected_writes", "evicted_slots")
 _TRIED_AGAIN = ("failed", "judge_failures", "simulator_failures")
@@ -104,7 +105,7 @@ def _finish(
         questions = {q.id: q for episode in plan.episodes for q in episode.questions}
         rows = judged_rows(plan.benchmark, rows, questions, judge, report)
     if (export := plan.benchmark.export) and plan.request.data:
-        for label in (entrant.label for entrant in plan.entrants):
+        for label in (spec.label for spec in plan.specs):
             mine = {row["id"]: row["prediction"] for row in rows if row["agent"] == label}
             folder.export(label, *export(mine, plan.request.data))
     return folder.finish(header | _results(plan, parts, rows), rows)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxmem.data.episodes import Question
+from jaxmem.data.progress import Report
 from jaxmem.evaluation.benchmarks import Benchmark
 from jaxmem.evaluation.judge import Judge
 from jaxmem.evaluation.metrics import contains, exact_match, tmem_f1
-from jaxmem.host.progress import Report
 
 Row = dict[str, Any]
 """A line of `predictions.jsonl`."""

@@ -10,21 +10,22 @@ from typing import Any
 
 import jax
 
+from jaxmem.data.files import write_bytes
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require, unknown
+from jaxmem.evaluation.settings import Settings
 from jaxmem.hardware import model_cases
 from jaxmem.hardware.ceilings import Ceilings, measure_ceilings, plot_roofline
 from jaxmem.hardware.delta_cases import delta_cases
 from jaxmem.hardware.kernel_cases import kernel_cases
 from jaxmem.hardware.shapes import named_shape
 from jaxmem.hardware.timing import measure
-from jaxmem.host.files import write_bytes
-from jaxmem.host.progress import Report, silent
 from jaxmem.models.checkpoint import resolve_dtype
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import random_model
+from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.models.toy import write_toy_tokenizer
-from jaxmem.rollout.agents import Settings, seed_key
-from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
+from jaxmem.rollout.agents import seed_key
 from jaxmem_kernels.choice import Problem, candidates, remember
 
 _OF_MODELS = {

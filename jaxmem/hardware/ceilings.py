@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxmem.data.files import write_bytes
 from jaxmem.hardware.timing import timed
-from jaxmem.host.files import write_bytes
 from jaxmem_kernels import projection
 
 

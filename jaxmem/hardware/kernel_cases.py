@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxmem.evaluation.settings import Settings
 from jaxmem.hardware.timing import Case, multiplies_exactly
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.parts import projection_shape
-from jaxmem.rollout.agents import Settings
 from jaxmem_kernels import low_rank_projection, low_rank_update
 from jaxmem_kernels.choice import Problem
 

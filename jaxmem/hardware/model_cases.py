@@ -15,22 +15,23 @@ from jaxmem.data.episodes import Turn
 from jaxmem.data.recall import Recall, recall_episode
 from jaxmem.envs.spans import cut_spans
 from jaxmem.envs.stream import plan_steps, stream_segments
+from jaxmem.evaluation.settings import Settings
 from jaxmem.evaluation.sizes import layer_weights
 from jaxmem.hardware.timing import Case, multiplies_exactly
-from jaxmem.memory.rows import Lesson, encode_pairs, make_lesson
+from jaxmem.memory.rows import WriteBatch, encode_pairs, make_lesson
 from jaxmem.memory.rule import MemoryState, WriteRule, write
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank
 from jaxmem.models.forward import logits
-from jaxmem.rollout.agents import Settings, make_agent
+from jaxmem.models.tokenizer import Tokenizer
+from jaxmem.rollout.agents import make_agent
 from jaxmem.rollout.episode import rollout
 from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.params import Params, prepare
+from jaxmem.rollout.prompts import CHAT, EXTRACT, Prompts
 from jaxmem.sampling.constraints import StopAt
 from jaxmem.sampling.decode import Generation, generate
 from jaxmem.settings import override
-from jaxmem.text.prompts import CHAT, EXTRACT, Prompts
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, join
 from jaxmem_kernels import using
 from jaxmem_kernels.choice import candidates
@@ -93,14 +94,14 @@ def _sampling_error(
     return np.abs(gaps[np.asarray(drawn.tokens.mask)]).max()
 
 
-def _lesson_loss(model: Decoder, delta: FastWeights, lesson: Lesson) -> float:
+def _lesson_loss(model: Decoder, delta: FastWeights, lesson: WriteBatch) -> float:
     rows = join(lesson.prefix, lesson.rows.tokens)
     losses = _plain_losses(model, delta, rows)[:, lesson.prefix.width :]
     return float(losses.mean(where=lesson.rows.targets))
 
 
 def _write_error(
-    rule: WriteRule, result: Any, *, model: Decoder, params: Any, state: Any, lesson: Lesson
+    rule: WriteRule, result: Any, *, model: Decoder, params: Any, state: Any, lesson: WriteBatch
 ) -> float:
     """The loss must fall from where a plain pass says that it was, and by a kernel as by XLA."""
 

@@ -10,16 +10,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import InputError, require, unknown
-from jaxmem.evaluation.entrants import make_entrants
+from jaxmem.evaluation.agent_specs import make_specs
+from jaxmem.evaluation.resources import memory_limit
 from jaxmem.evaluation.sizes import training_bytes
 from jaxmem.hardware.programs import collectives, lowered_programs
 from jaxmem.hardware.shapes import SHAPES
-from jaxmem.host.progress import Report, silent
-from jaxmem.host.resources import memory_limit
 from jaxmem.models.checkpoint import load_config, resolve_dtype
 from jaxmem.models.config import DecoderConfig
-from jaxmem.parallel.mesh import DATA, MODEL, make_mesh
+from jaxmem.models.mesh import DATA, MODEL, make_mesh
 from jaxmem.rollout.agents import Agent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.settings import TOY
@@ -62,7 +62,7 @@ def plan(
         raise unknown("device", kind, _GIGABYTES)
     if config.dtype == "auto":
         config = replace(config, dtype="float32" if kind == "cpu" else "bfloat16")
-    agent, shape = make_entrants([config.grpo.agent], False, config)[0].agent, _shape(config.model)
+    agent, shape = make_specs([config.grpo.agent], False, config)[0].agent, _shape(config.model)
     if topology:
         result = _compiled(config, agent, shape, _mesh(config, topology), writes, report)
     else:

@@ -18,21 +18,21 @@ from jaxmem.envs.stream import stream_segments
 from jaxmem.evaluation.sizes import QUESTION_TOKENS
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder, random_model
+from jaxmem.models.mesh import DATA, filling
 from jaxmem.models.sharding import shardings
+from jaxmem.models.tokenizer import load_tokenizer
 from jaxmem.models.toy import write_toy_tokenizer
-from jaxmem.parallel.mesh import DATA, filling
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import Trajectory, start
 from jaxmem.rollout.params import Params, generic_lesson, prepare
 from jaxmem.rollout.scanning import read_group
 from jaxmem.settings import flatten
-from jaxmem.text.tokenizer import load_tokenizer
 from jaxmem.tokens import Tokens
 from jaxmem.training.base import make_base, starting_arrays
 from jaxmem.training.config import Training
-from jaxmem.training.gradient import Batch
+from jaxmem.training.gradient import ShardedBatch
 from jaxmem.training.groups import answer_group, played_together
-from jaxmem.training.grpo_loss import Frozen, Rollout, measure
+from jaxmem.training.grpo_loss import GrpoConstants, Rollout, measure
 from jaxmem.training.loop import update_step
 from jaxmem.training.update import TrainState, make_optimizer
 
@@ -95,7 +95,7 @@ def lowered_programs(
 
     training = jax.eval_shape(train_state, params.rule)
     training = _shaped(training, shardings(training, mesh, master=True))
-    frozen = Frozen(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
+    frozen = GrpoConstants(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
     frozen, params = (_shaped(tree, shardings(tree, mesh)) for tree in (frozen, params))
     first = bytes_on_a_device(training.trainable)  # the trainer keeps them as they started
     held = first + bytes_on_a_device((training, frozen))
@@ -121,7 +121,7 @@ def lowered_programs(
 
     prefix, answers = one(answer.out_info, 1)
     trajectory = Trajectory(one(read.out_info[1], 2, writes), answers, prefix)
-    row = Batch(Rollout(trajectory, *[jnp.zeros(())] * 3), jnp.int32(0))
+    row = ShardedBatch(Rollout(trajectory, *[jnp.zeros(())] * 3), jnp.int32(0))
     batch = _rows(row, filling(mesh, config.rows, config.micro_batch), mesh)
     step = update_step(config, partial(measure, agent, config.grpo), mesh)
     yield "update", step.lower(training, frozen, batch), first

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxmem.batching import take
 from jaxmem.memory.factorisations import cholesky, dot
 from jaxmem.memory.objective import run_prefix, run_tail, run_trunk, split_model
-from jaxmem.memory.rows import Batch, Lesson, pack_rows
+from jaxmem.memory.rows import Batch, WriteBatch, pack_rows
 from jaxmem.memory.rule import memory_dtype
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
@@ -48,7 +48,7 @@ def scatter(keys: Float[Array, "rows f"], groups: Int[Array, "rows"]) -> Float[A
 
 
 @jax.ensure_compile_time_eval()  # so that `jax.eval_shape` can calibrate
-def first_lines(generic: Lesson, tokens: int, *, count_prompts: bool) -> tuple[Batch, int]:
+def first_lines(generic: WriteBatch, tokens: int, *, count_prompts: bool) -> tuple[Batch, int]:
     """The first rows that hold `tokens` tokens, packed into lines, and how many they are."""
     rows = generic.rows
     totals = np.cumsum(rows.tokens.length if count_prompts else rows.targets.sum(1))
@@ -70,7 +70,7 @@ def probes(model: Decoder, sites: Sequence[Site]) -> FastWeights:
 
 
 def calibrate(
-    model: Decoder, sites: Sequence[Site], generic: Lesson, tokens: int, prompt_weight: float
+    model: Decoder, sites: Sequence[Site], generic: WriteBatch, tokens: int, prompt_weight: float
 ) -> Calibration:
     """Measures the first rows of `generic` that hold `tokens` tokens of any weight.
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -10,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxmem.batching import in_batches, take
 from jaxmem.errors import require
 from jaxmem.memory.objective import measure_fit, run_trunk, split_model
-from jaxmem.memory.rows import Lesson, Rows, as_batch
+from jaxmem.memory.rows import Rows, WriteBatch, as_batch
 from jaxmem.memory.rule import MemoryState, WriteReport, WriteRule, write
 from jaxmem.memory.unrolling import EXACT, Unrolling
 from jaxmem.models.decoder import Decoder
@@ -22,7 +23,7 @@ def write_all(
     rule: WriteRule,
     model: Decoder,
     params: Any,
-    lesson: Lesson,
+    lesson: WriteBatch,
     rows_per_write: int = 16,
     unrolling: Unrolling = EXACT,
 ) -> tuple[MemoryState, WriteReport]:
@@ -31,6 +32,7 @@ def write_all(
     The memory is differentiable in `model`, `params` and the lesson's weights.
     """
     require(rows_per_write > 0, "rows_per_write must be 1 or more.")
+    _check(lesson)
     count = len(lesson.rows.real)
     writes = in_batches(lesson.rows, min(rows_per_write, count))
     empty = rule.init(model, params)
@@ -51,6 +53,11 @@ def write_all(
     return state, jax.tree.map(lambda *parts: jnp.concatenate(parts), first, last)
 
 
+def _check(lesson: WriteBatch) -> None:
+    chex.assert_rank(lesson.rows.targets, 2, custom_message="for several lessons, use vmap")
+    chex.assert_equal_shape([*lesson.rows.tokens, lesson.rows.targets])
+
+
 def _as_offset(start: Array, value: Array) -> Array:
     """`value`, as `start` plus a constant: the subspace and B₀ keep their direct gradient."""
     if not jnp.issubdtype(value.dtype, jnp.floating):
@@ -58,7 +65,7 @@ def _as_offset(start: Array, value: Array) -> Array:
     return value + (start - jax.lax.stop_gradient(start))
 
 
-class Quiz(NamedTuple):
+class RecallScore(NamedTuple):
     loss: Float[Array, ""]
     """The mean cross-entropy of all answer tokens, each times its row's weight."""
     right: Bool[Array, "rows"]
@@ -66,11 +73,12 @@ class Quiz(NamedTuple):
 
 
 @jax.jit
-def quiz(model: Decoder, fast_weights: FastWeights, lesson: Lesson) -> Quiz:
+def quiz(model: Decoder, fast_weights: FastWeights, lesson: WriteBatch) -> RecallScore:
     """How well θ₀+Δ answers a lesson's questions."""
+    _check(lesson)
     real = lesson.rows.real
     batch = as_batch(lesson.rows, len(real) * lesson.longest_answer)
     split = split_model(model, fast_weights, lesson.prefix)
     fit = measure_fit(split, batch, run_trunk(split, batch), fast_weights)
     missed = jnp.zeros_like(real).at[batch.rows].max(batch.targets.mask & ~fit.likeliest)
-    return Quiz(batch.mean(fit.losses), real & ~missed)
+    return RecallScore(batch.mean(fit.losses), real & ~missed)

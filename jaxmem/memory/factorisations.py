@@ -14,6 +14,8 @@ from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from jaxmem.models.fast_weights import LowRank
+
 Y = TypeVar("Y")
 
 # A TPU multiplies in bfloat16 by default, which is too coarse for solving.
@@ -58,3 +60,11 @@ def singular_values(matrices: Float[Array, "*batch m n"]) -> Float[Array, "*batc
     """Largest first. Not from a Gram matrix, whose float32 cannot resolve 1e-4 of the largest."""
     one = partial(_in_turn, partial(jnp.linalg.svd, compute_uv=False))
     return jnp.vectorize(one, signature="(m,n)->(k)")(matrices)
+
+
+def truncated(change: LowRank, rank: int) -> LowRank:
+    """The nearest change of that rank, by the SVD of a small core and not of the whole product."""
+    (left, r_left), (right, r_right) = jnp.linalg.qr(change.a), jnp.linalg.qr(change.b.T)
+    u, strengths, v = jnp.linalg.svd(dot(r_left, r_right.T), full_matrices=False)
+    roots = jnp.sqrt(strengths[:rank])
+    return LowRank(dot(left, u[:, :rank] * roots), dot(roots[:, None] * v[:rank], right.T))

@@ -2,6 +2,9 @@
 
 The neuron is silent unless the context is like the one that the token was written in, and then
 pushes the output towards the token. It takes the place of one that ordinary text hardly needs.
+
+A neuron sees only linear functions of its input x. So the cosine of φ(x) with a stored φ(k) needs
+both φ and its length to be linear: φ is by construction, and the length is fitted.
 """
 
 from dataclasses import dataclass
@@ -16,23 +19,139 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import run_if, take
 from jaxmem.errors import require, require_positive
-from jaxmem.memory import similarity
-from jaxmem.memory.calibration import PROMPT_WEIGHT, first_lines, scatter
+from jaxmem.memory.calibration import PROMPT_WEIGHT, first_lines, probes, scatter, whitening
 from jaxmem.memory.factorisations import cholesky, dot
-from jaxmem.memory.last_mlp import last_mlp, survey
 from jaxmem.memory.learned import load_params
-from jaxmem.memory.objective import Fit, measure_fit, run_prefix, run_trunk, split_model
-from jaxmem.memory.rows import Batch, Lesson, newest_answers, pack_rows
-from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype
+from jaxmem.memory.objective import Fit, measure_fit, run_prefix, run_tail, run_trunk, split_model
+from jaxmem.memory.rows import Batch, WriteBatch, newest_answers, pack_rows
+from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import FastWeights, LowRank
+from jaxmem.models.fast_weights import FastWeights, LowRank, Site
 from jaxmem.settings import NOWHERE, Location
+from jaxmem.tokens import Tokens
 
 _SHARPNESS = 32.0  # β: silu(βg)·βu / β² is nearly max(g, 0)·u, and still fits float16
 _SAME = 0.99  # a cosine
 _TOKEN_DAMPING = 0.1
+_CONSTANT_DAMPING = 1e-3
+_LENGTH_DAMPING = 0.03
 _LINE = 192  # tokens that go through the model at once
+
+
+class Mlp(NamedTuple):
+    gate: Site
+    up: Site
+    down: Site
+
+
+def last_mlp(model: Decoder) -> Mlp:
+    return Mlp(*sites_of(model, [-1], Mlp._fields))
+
+
+class MlpStats(NamedTuple):
+    """Each array but the first has a row for each token, padding included."""
+
+    importance: Float[Array, "neurons"]
+    """The sum over tokens of the squared length of what a neuron adds to the residual stream."""
+    inputs: Float[Array, "tokens width"]
+    output_norms: Float[Array, "tokens"]
+    """Of the residual stream after the MLP."""
+    real: Bool[Array, "tokens"]
+    answering: Bool[Array, "tokens"]
+    """The next token is part of an answer."""
+    opens: Int[Array, "tokens"]
+    """The row whose answer starts with the next token, or -1."""
+
+
+@jax.jit
+def mlp_stats(model: Decoder, prefix: Tokens, lines: Batch) -> MlpStats:
+    mlp = last_mlp(model)
+    split, zero = split_model(model, mlp, prefix), probes(model, [mlp.gate, mlp.down])
+    shared = run_prefix(split, zero).cache
+
+    def measure(line: Batch) -> MlpStats:
+        tail, [real] = run_tail(split, line, run_trunk(split, line), zero, shared), line.tokens.mask
+        places = jnp.where(line.targets.mask, line.places, len(real))
+        opened = jnp.where(line.opens_answer, line.rows, -1)
+        return MlpStats(
+            (tail.keys[mlp.down][0] ** 2).sum(0, where=real[:, None]),
+            tail.keys[mlp.gate][0],
+            jnp.linalg.norm(tail.hidden[0], axis=-1),
+            real,
+            jnp.zeros_like(real).at[places].set(True, mode="drop"),
+            jnp.full(real.shape, -1).at[places].set(opened, mode="drop"),
+        )
+
+    activity, *by_token = jax.lax.map(measure, lines)
+    outputs = (model.weight(mlp.down).astype(activity.dtype) ** 2).sum(1)
+    return MlpStats(activity.sum(0) * outputs, *(x.reshape(-1, *x.shape[2:]) for x in by_token))
+
+
+class Moments(NamedTuple):
+    mean: Float[Array, "width"]
+    covariance: Float[Array, "width width"]
+
+
+def moments(rows: Float[Array, "rows width"], weights: Float[Array, "rows"]) -> Moments:
+    shares = weights / weights.sum()
+    mean = dot(shares, rows)
+    return Moments(mean, dot((rows - mean).T * shares, rows - mean))
+
+
+def damped_solve(matrix: Float[Array, "n n"], right: Array, damping: float) -> Array:
+    root = whitening(matrix, damping)
+    return dot(root, dot(root.T, right))
+
+
+def constant(inputs: Moments) -> Float[Array, "width"]:
+    """c with x·c ≈ 1. The inputs' mean is far outside their spread, so it can serve as a bias."""
+    direction = damped_solve(inputs.covariance, inputs.mean, _CONSTANT_DAMPING)
+    return direction / dot(direction, inputs.mean)
+
+
+def fit_features(
+    inputs: Moments, nuisance: Float[Array, "width width"], damping: float
+) -> Float[Array, "width width"]:
+    """F with φ(x) = x F ≈ (x − μ) W, where W whitens the inputs' covariance plus `nuisance`."""
+    w = whitening(inputs.covariance + nuisance, damping)
+    return w - jnp.outer(constant(inputs), dot(inputs.mean, w))
+
+
+def fit_length(
+    features: Float[Array, "width width"],
+    one: Float[Array, "width"],
+    inputs: Float[Array, "rows width"],
+    weights: Float[Array, "rows"],
+) -> Float[Array, "width"]:
+    """ν with x·ν ≈ ‖φ(x)‖, by ridge regression on φ(x). `one` is the `constant`."""
+    mapped = dot(inputs, features)
+    lengths = jnp.linalg.norm(mapped, axis=1, keepdims=True)
+    mean, covariance = moments(jnp.hstack([mapped, lengths]), weights)
+    slopes = damped_solve(covariance[:-1, :-1], covariance[:-1, -1], _LENGTH_DAMPING)
+    return dot(features, slopes) + (mean[-1] - dot(mean[:-1], slopes)) * one
+
+
+class Detectors(NamedTuple):
+    """For a key k, x·match − bar x·ν is proportional to cos(φ(x), φ(k)) − θ."""
+
+    matches: Float[Array, "keys width"]
+    """k·match = 1."""
+    bars: Float[Array, "keys"]
+
+
+def detectors(
+    features: Float[Array, "width width"],
+    length: Float[Array, "width"],
+    threshold: Float[Array, ""],
+    keys: Float[Array, "keys width"],
+) -> Detectors:
+    """A key of zeros gives zeros."""
+    mapped, real = dot(keys, features), keys.any(1)
+    squares = jnp.where(real, (mapped**2).sum(1), 1)
+    # A key whose length is overestimated might otherwise not pass its own bar.
+    lengths = jnp.maximum(jnp.sqrt(squares), dot(keys, length))
+    return Detectors(dot(mapped, features.T) / squares[:, None], real * threshold / lengths)
 
 
 class GraftParams(NamedTuple):
@@ -53,7 +172,7 @@ class GraftParams(NamedTuple):
     """λ"""
 
 
-class Store(NamedTuple):
+class GraftState(NamedTuple):
     """A row for each slot. Δ is a function of it."""
 
     keys: Float[Array, "slots width"]
@@ -68,11 +187,11 @@ def _unit(rows: Array) -> Array:
     return rows * jax.lax.rsqrt((rows**2).sum(-1, keepdims=True) + 1e-24)
 
 
-def _where(keep: Bool[Array, "slots"], store: Store) -> Store:
-    return Store(store.keys * keep[:, None], store.values * keep[:, None], store.order * keep)
+def _where(keep: Bool[Array, "slots"], store: GraftState) -> GraftState:
+    return GraftState(store.keys * keep[:, None], store.values * keep[:, None], store.order * keep)
 
 
-def admit(store: Store, new: Store, features: Array) -> tuple[Store, Int[Array, ""]]:
+def admit(store: GraftState, new: GraftState, features: Array) -> tuple[GraftState, Int[Array, ""]]:
     """Adds the rows of `new` that have an order, and counts the rows that found no room.
 
     A new row replaces one with the same context. The others take the empty slots, and then the
@@ -95,13 +214,13 @@ def _halves(rows: Array) -> Array:
     return rearrange(rows, "(two neurons) ... -> two neurons ...", two=2)
 
 
-def neuron_inputs(params: GraftParams, store: Store) -> tuple[Array, Array]:
+def neuron_inputs(params: GraftParams, store: GraftState) -> tuple[Array, Array]:
     """The gate and up vectors of the new neurons, [width, neurons].
 
     With one key, both are its detector. With two, the gate sums their matches, and if their
     tokens differ, the sign of `up` says which it was.
     """
-    found = similarity.detectors(params.features, params.length, params.threshold, store.keys)
+    found = detectors(params.features, params.length, params.threshold, store.keys)
     matches, bars, values = map(_halves, (*found, _unit(store.values)))
     lower_bar = jnp.where((bars > 0).all(0), bars.min(0), bars.sum(0))
     either = matches.sum(0) - jnp.outer(lower_bar, params.length)
@@ -110,7 +229,7 @@ def neuron_inputs(params: GraftParams, store: Store) -> tuple[Array, Array]:
     return _SHARPNESS * either.T, _SHARPNESS * jnp.where(same_token, either, which).T
 
 
-def fast_weights(model: Decoder, params: GraftParams, store: Store) -> FastWeights:
+def fast_weights(model: Decoder, params: GraftParams, store: GraftState) -> FastWeights:
     """The new neurons less the old. Their outputs are Z = (AᵀA + λ(1 − θ)⁴ I)⁻¹ Aᵀ ηV.
 
     A is what each neuron gives on each key, so Z makes up for neighbours that fire too.
@@ -133,7 +252,7 @@ def fast_weights(model: Decoder, params: GraftParams, store: Store) -> FastWeigh
 
 
 @partial(jax.jit, static_argnames="neurons")
-def shrunk(model: Decoder, params: GraftParams, store: Store, neurons: int) -> FastWeights:
+def shrunk(model: Decoder, params: GraftParams, store: GraftState, neurons: int) -> FastWeights:
     """Δ of a lower rank, from the newest tokens that fit. An SVD would blur the thresholds."""
     smaller = jax.tree.map(lambda x: jnp.zeros_like(x[: 2 * neurons]), store)
     return fast_weights(model, params, admit(smaller, store, params.features)[0])
@@ -141,7 +260,7 @@ def shrunk(model: Decoder, params: GraftParams, store: Store, neurons: int) -> F
 
 @dataclass(frozen=True)
 class Graft:
-    """A write is one forward pass and one linear solve. The rule's state is a `Store`."""
+    """A write is one forward pass and one linear solve. The rule's state is a `GraftState`."""
 
     neurons: int = 2048
     """The rank of Δ: the most to take over, though a fifth are always left. Each has two slots."""
@@ -169,27 +288,25 @@ class Graft:
         require(0 < self.threshold < 1, "threshold must be above 0 and below 1.")
         require(self.rewording >= 0, "rewording must be 0 or more.")
 
-    def prepare(self, model: Decoder, generic: Lesson, key: Array) -> GraftParams:
+    def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> GraftParams:
         if self.learned:
             return load_params(Path(self.learned), GraftParams, self, model, generic.prefix)
         dtype = memory_dtype(model)
         lines, rows = first_lines(generic, self.calibration_tokens, count_prompts=True)
-        seen = survey(model, generic.prefix, lines)
+        seen = mlp_stats(model, generic.prefix, lines)
         answering, opens = seen.answering.astype(dtype), jnp.flatnonzero(seen.opens >= 0, size=rows)
-        inputs = similarity.spread(seen.inputs, jnp.maximum(answering, PROMPT_WEIGHT * seen.real))
+        inputs = moments(seen.inputs, jnp.maximum(answering, PROMPT_WEIGHT * seen.real))
         wordings = scatter(seen.inputs[opens], generic.rows.sources[seen.opens[opens]])
-        features = similarity.fit_features(inputs, self.rewording * wordings, self.damping)
+        features = fit_features(inputs, self.rewording * wordings, self.damping)
 
         head = model.readout(jnp.arange(model.config.vocab_size))
-        tokens = similarity.spread(head, jnp.ones(len(head), dtype))
+        tokens = moments(head, jnp.ones(len(head), dtype))
         identity = jnp.eye(model.config.width, dtype=dtype)
         return GraftParams(
             features=features,
-            length=similarity.fit_length(
-                features, similarity.constant(inputs), seen.inputs, answering
-            ),
+            length=fit_length(features, constant(inputs), seen.inputs, answering),
             token_mean=tokens.mean,
-            token_metric=similarity.damped_solve(tokens.covariance, identity, _TOKEN_DAMPING),
+            token_metric=damped_solve(tokens.covariance, identity, _TOKEN_DAMPING),
             importance=seen.importance,
             threshold=jnp.asarray(self.threshold, dtype),
             step_size=self.step * seen.output_norms.mean(where=seen.answering),
@@ -207,7 +324,7 @@ class Graft:
         inward = LowRank(zeros((width, rank)), zeros((rank, neurons)))
         outward = LowRank(zeros((neurons, rank)), zeros((rank, width)))
         rows = zeros((2 * rank, width))
-        store = Store(rows, rows, jnp.zeros(2 * rank, jnp.int32))
+        store = GraftState(rows, rows, jnp.zeros(2 * rank, jnp.int32))
         return MemoryState({gate: inward, up: inward, down: outward}, store)
 
     def write(
@@ -215,7 +332,7 @@ class Graft:
         model: Decoder,
         params: GraftParams,
         state: MemoryState,
-        lesson: Lesson,
+        lesson: WriteBatch,
         unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
         lesson = lesson.replace(rows=newest_answers(lesson.rows))
@@ -238,7 +355,9 @@ class Graft:
         # Tokens that the model already predicts are written too, or a neighbour would take them.
         values = _unit(dot(model.readout(ids) - params.token_mean, params.token_metric))
         keys, count = fit.keys[last_mlp(model).gate], real.sum(dtype=jnp.int32)
-        new = _where(real, Store(keys, values * weights[:, None], real.cumsum(dtype=jnp.int32)))
+        new = _where(
+            real, GraftState(keys, values * weights[:, None], real.cumsum(dtype=jnp.int32))
+        )
 
         store, evicted = admit(state.rule_state, new, params.features)
         loss = (fit.losses * weights).sum() / jnp.maximum(count, 1)

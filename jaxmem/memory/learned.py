@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
-import numpy as np
-import safetensors.numpy
 
-from jaxmem.errors import InputError, require
-from jaxmem.host.files import write_bytes
+from jaxmem.data.arrays import load_arrays, save_arrays
+from jaxmem.errors import require
 from jaxmem.memory.rule import memory_dtype
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Site
@@ -39,28 +37,14 @@ def _description(rule: Any, model: Decoder, prefix: Tokens) -> dict[str, Any]:
 
 def save_params(path: Path, params: Any, rule: Any, model: Decoder, prefix: Tokens) -> None:
     """`rule`, `model` and the prompt's `prefix` say what the parameters were learned for."""
-    tensors: dict[str, Any] = {}
-    for field, value in params._asdict().items():
-        if isinstance(value, dict):
-            tensors |= {f"{field}/{s.layer}/{s.projection}": x for s, x in value.items()}
-        else:
-            tensors[field] = value
-    arrays = {name: np.array(x, order="C") for name, x in tensors.items()}
-    metadata = {"jaxmem": json.dumps(_description(rule, model, prefix))}
-    write_bytes(path, safetensors.numpy.save(arrays, metadata))
+    save_arrays(path, params._asdict(), {"jaxmem": json.dumps(_description(rule, model, prefix))})
 
 
 def load_params(path: Path, kind: type[P], rule: Any, model: Decoder, prefix: Tokens) -> P:
     """Refuses another rule's or model's file, and warns of other settings or another prompt."""
-    try:
-        with safetensors.safe_open(path.expanduser(), "numpy") as file:
-            stored = json.loads((file.metadata() or {})["jaxmem"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except FileNotFoundError as error:
-        raise InputError(f"Cannot read {path}: no such file.") from error
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} is not a rule.safetensors that `jaxmem train` wrote.") from error
-    _check(path, stored, _description(rule, model, prefix))
+    tensors, metadata = load_arrays(path)
+    require("jaxmem" in metadata, f"{path} is not a rule.safetensors that `jaxmem train` wrote.")
+    _check(path, json.loads(metadata["jaxmem"]), _description(rule, model, prefix))
 
     fields: dict[str, Any] = {}
     for name, tensor in tensors.items():

@@ -2,6 +2,11 @@
 
 Each new key is written along the direction that least disturbs ordinary text and all earlier keys.
 This is recursive least squares, which MEMIT and AlphaEdit brought to editing language models.
+For one projection, with M the second moment of all keys so far and M₀ its value at the start:
+
+    Δ = U B        M⁻¹ = M₀⁻¹ − U Uᵀ
+
+A slot is one column of U with its row of B. As a `LowRank`, U is `a` and B is `b`.
 """
 
 from dataclasses import dataclass
@@ -11,21 +16,77 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import run_or
 from jaxmem.errors import require, require_positive
-from jaxmem.memory import slots
 from jaxmem.memory.calibration import PROMPT_WEIGHT, calibrate, scatter, whitening
-from jaxmem.memory.factorisations import dot
+from jaxmem.memory.factorisations import cholesky, dot, eigenvectors
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import Split, measure_fit, run_prefix, run_trunk, split_model
-from jaxmem.memory.rows import Batch, Lesson, newest_answers, pack_rows
+from jaxmem.memory.rows import Batch, WriteBatch, newest_answers, pack_rows
 from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import LowRank, Site
 from jaxmem.settings import NOWHERE, Location
+
+
+class Directions(NamedTuple):
+    """The gain A = (M + KᵀK)⁻¹ Kᵀ, as the product columns · mixing."""
+
+    columns: Float[Array, "inputs keys"]
+    """Appending these to U turns M into M + w KᵀK."""
+    mixing: Float[Array, "keys keys"]
+
+    def change(self, values: Float[Array, "keys outputs"]) -> LowRank:
+        """A Z, ready to go into slots."""
+        return LowRank(self.columns, dot(self.mixing, values))
+
+
+def write_directions(
+    prior: Float[Array, "inputs keys"],
+    u: Float[Array, "inputs slots"],
+    keys: Float[Array, "keys inputs"],
+    protection: Float[Array, ""],
+) -> Directions:
+    """The directions that reach `keys` and least disturb the rest, by Woodbury's identity.
+
+    With P = M⁻¹Kᵀ and L = cholesky(I/w + K P), the columns are P L⁻ᵀ, and A = P (I + K P)⁻¹.
+    `prior` is M₀⁻¹Kᵀ and `protection` is w. A key of zeros gets a column of zeros.
+    """
+    p = prior - dot(u, dot(keys, u).T)
+    overlap, identity = dot(keys, p), jnp.eye(len(keys), dtype=keys.dtype)
+    root, gain = cholesky(identity / protection + overlap), cholesky(identity + overlap).inverse
+    return Directions(dot(p, root.inverse.T), dot(dot(gain, root.lower).T, gain))
+
+
+def extended(slots: LowRank, change: LowRank) -> LowRank:
+    """The sum of two low-rank changes."""
+    return LowRank(jnp.hstack([slots.a, change.a]), jnp.vstack([slots.b, change.b]))
+
+
+def append(
+    slots: LowRank, used: Int[Array, ""], change: LowRank, keep: Bool[Array, "keys"]
+) -> LowRank:
+    """Puts the kept columns of `change` in the slots from `used` on."""
+    places = jnp.where(keep, used + keep.cumsum() - 1, len(slots.b))
+    return LowRank(
+        slots.a.at[:, places].set(change.a, mode="drop"),
+        slots.b.at[places].set(change.b, mode="drop"),
+    )
+
+
+def compress(slots: LowRank, count: Int[Array, ""]) -> LowRank:
+    """Keeps as much of Δ as `count` slots can hold, and empties the others.
+
+    For any rotation Q, the slots (U Q, Qᵀ B) have the same Δ and the same M. Rotating to B's
+    singular directions gathers Δ in the first slots. Δ has rank at most `outputs`, so with that
+    many kept it survives whole. What is dropped lowers M, never below M₀: old keys lose some
+    protection. The choice of Q carries no gradient.
+    """
+    rotation = eigenvectors(dot(slots.b, slots.b.T)) * (jnp.arange(len(slots.b)) < count)
+    return LowRank(dot(slots.a, rotation), dot(rotation.T, slots.b))
 
 
 class RidgeParams(NamedTuple):
@@ -65,7 +126,7 @@ def normalised(gradient: Float[Array, "keys width"]) -> Float[Array, "keys width
 class Ridge:
     """Δ ← Δ + A Z, where A = (M + KᵀK)⁻¹ Kᵀ reaches the keys K, and Z is fitted to the answers.
 
-    The rule's state is the number of slots in use. M lives in the slots too: see `memory.slots`.
+    The rule's state is the number of slots in use. The slots hold M too.
     """
 
     layers: tuple[int, ...] = ()
@@ -107,7 +168,7 @@ class Ridge:
         top_quarter = range(-max(model.config.layers // 4, 1), 0)
         return sites_of(model, self.layers or top_quarter, ["down"])
 
-    def prepare(self, model: Decoder, generic: Lesson, key: Array) -> RidgeParams:
+    def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> RidgeParams:
         if self.learned:
             return load_params(Path(self.learned), RidgeParams, self, model, generic.prefix)
         width, dtype = model.config.mlp_width, memory_dtype(model)
@@ -144,7 +205,7 @@ class Ridge:
         model: Decoder,
         params: RidgeParams,
         state: MemoryState,
-        lesson: Lesson,
+        lesson: WriteBatch,
         unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
         longest = lesson.longest_answer
@@ -191,21 +252,17 @@ class Ridge:
         used = jnp.where(state.rule_state > room, kept, state.rule_state)
         delta = run_or(
             used < state.rule_state,
-            lambda: {site: slots.compress(old, used) for site, old in state.fast_weights.items()},
+            lambda: {site: compress(old, used) for site, old in state.fast_weights.items()},
             state.fast_weights,
         )
         keys = {s: k.astype(delta[s].a.dtype) * wrong[:, None] for s, k in before.keys.items()}
         directions = {
-            site: slots.write_directions(
-                prior(params, site, k), delta[site].a, k, params.protection
-            )
+            site: write_directions(prior(params, site, k), delta[site].a, k, params.protection)
             for site, k in keys.items()
         }
 
         def loss(values: dict[Site, Array]) -> Array:
-            trial = {
-                s: slots.extended(delta[s], directions[s].change(z)) for s, z in values.items()
-            }
+            trial = {s: extended(delta[s], directions[s].change(z)) for s, z in values.items()}
             losses = measure_fit(split, batch, hidden, trial, shared).losses
             return batch.mean(jnp.maximum(losses, self.floor))
 
@@ -218,7 +275,7 @@ class Ridge:
         zeros = jnp.zeros((len(wrong), hidden.shape[-1]), params.step_size.dtype)
         values, _ = unrolling.scan(descend, dict.fromkeys(delta, zeros), jnp.arange(self.steps))
         written = {
-            site: slots.append(delta[site], used, directions[site].change(z), wrong)
+            site: append(delta[site], used, directions[site].change(z), wrong)
             for site, z in values.items()
         }
         stats = WriteStats(batch.mean(before.losses), needed, state.rule_state - used)

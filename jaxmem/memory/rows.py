@@ -6,13 +6,14 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxmem.batching import bucket, take
 from jaxmem.errors import require
-from jaxmem.text.template import Template
-from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.models.template import Template
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, join
 
 
@@ -53,7 +54,7 @@ class Rows(NamedTuple):
         return take(self.where(self.real), jnp.argsort(~self.real, stable=True))
 
 
-class Lesson(struct.PyTreeNode):
+class WriteBatch(struct.PyTreeNode):
     """What one write teaches."""
 
     prefix: Tokens
@@ -62,41 +63,51 @@ class Lesson(struct.PyTreeNode):
     longest_answer: int = struct.field(pytree_node=False)
     """No row has more targets than this."""
 
-    def weighted(self, weights: Float[ArrayLike, "rows"]) -> "Lesson":
+    def weighted(self, weights: Float[ArrayLike, "rows"]) -> "WriteBatch":
         chex.assert_shape(weights := jnp.asarray(weights), self.rows.weights.shape)
         return self.replace(rows=self.rows._replace(weights=weights))
 
 
-def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Pairs:
-    """Ready (question, answer) strings, in the form that extraction gives."""
+def encode_pairs(
+    tokenizer: Tokenizer,
+    pairs: Sequence[tuple[str, str]],
+    spaced: bool = True,
+    least: tuple[int, int] = (16, 16),
+) -> Pairs:
+    """(question, answer) strings as tokens.
+
+    Args:
+        spaced: start each answer with a space, as extraction does. A chat's reply has none.
+        least: the smallest widths of the questions and of the answers.
+    """
     for number, (question, answer) in enumerate(pairs, 1):
         require(bool(question.strip() and answer.strip()), f"Pair {number} has an empty half.")
 
-    def padded(texts: list[str]) -> Tokens:
+    def padded(texts: list[str], width: int) -> Tokens:
         rows = [tokenizer.encode(text) for text in texts]
-        return Tokens.batch(rows, bucket(max(map(len, rows), default=0)))
+        return Tokens.batch(rows, bucket(max(map(len, rows), default=0), width))
 
-    questions = padded([question.strip() for question, _ in pairs])
-    answers = padded([" " + answer.strip() for _, answer in pairs])
-    return Pairs(questions, answers, jnp.arange(len(pairs)))
+    questions = padded([question.strip() for question, _ in pairs], least[0])
+    answers = padded([" " * spaced + answer.strip() for _, answer in pairs], least[1])
+    return Pairs(questions, answers, jnp.asarray(np.arange(len(pairs))))
 
 
-def make_lesson(template: Template, end: Tokens, pairs: Pairs) -> Lesson:
+def make_lesson(template: Template, end: Tokens, pairs: Pairs) -> WriteBatch:
     """Each row is its question exactly as it will be asked, then the answer, then `end`."""
     asked = template.fill(question=pairs.questions)
     tokens = join(asked, pairs.answers, end).pack()
     targets = tokens.mask & (jnp.arange(tokens.width) >= asked.length[:, None])
     rows = Rows(tokens, targets, pairs.sources, jnp.ones(len(targets))).where(pairs.real)
-    return Lesson(template.head, rows, pairs.answers.width + end.width)
+    return WriteBatch(template.head, rows, pairs.answers.width + end.width)
 
 
-def text_lesson(prefix: Tokens, text: Tokens, width: int = 65) -> Lesson:
+def text_lesson(prefix: Tokens, text: Tokens, width: int = 65) -> WriteBatch:
     """Plain next-token prediction, in rows that overlap by the one token that is not a target."""
     rows = -(-text.width // (width - 1))
     places = jnp.arange(rows)[:, None] * (width - 1) + jnp.arange(width)
     tokens = Tokens(text.pack().ids[jnp.minimum(places, text.width - 1)], places < text.length)
     targets = tokens.mask & (jnp.arange(width) > 0)
-    return Lesson(prefix, Rows(tokens, targets, jnp.arange(rows), jnp.ones(rows)), width - 1)
+    return WriteBatch(prefix, Rows(tokens, targets, jnp.arange(rows), jnp.ones(rows)), width - 1)
 
 
 def same_rows(tokens: Tokens) -> Bool[Array, "rows rows"]:
@@ -144,7 +155,7 @@ def as_batch(rows: Rows, max_targets: int, segments: Array | None = None) -> Bat
     return Batch(rows.tokens, segments, before, targets, row, rows.weights[row])
 
 
-def pack_rows(lesson: Lesson, max_tokens: int, max_targets: int) -> Batch:
+def pack_rows(lesson: WriteBatch, max_tokens: int, max_targets: int) -> Batch:
     """Lays the rows end to end, in order, in as few batches of one line as the limits allow.
 
     Most rows are far shorter than the longest, so this halves the work of a padded batch. Each

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import run_if, select
 from jaxmem.errors import require
-from jaxmem.memory.rows import Lesson
+from jaxmem.memory.rows import WriteBatch
 from jaxmem.memory.unrolling import EXACT, Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, Site
@@ -43,7 +43,7 @@ class WriteReport(NamedTuple):
 class WriteRule(Protocol):
     """Three pure functions on a hashable value, such as a frozen dataclass of settings."""
 
-    def prepare(self, model: Decoder, generic: Lesson, key: Array) -> Any:
+    def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> Any:
         """The rule's parameters: a pytree that all episodes share.
 
         `generic` is ordinary pairs. Those with the same source are wordings of one question.
@@ -53,7 +53,12 @@ class WriteRule(Protocol):
         """An empty memory, Δ = 0."""
 
     def write(
-        self, model: Decoder, params: Any, state: MemoryState, lesson: Lesson, unrolling: Unrolling
+        self,
+        model: Decoder,
+        params: Any,
+        state: MemoryState,
+        lesson: WriteBatch,
+        unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
         """The next memory. `unrolling` is for its loops and for the gradients that it takes."""
 
@@ -64,7 +69,7 @@ def write(
     model: Decoder,
     params: Any,
     state: MemoryState,
-    lesson: Lesson,
+    lesson: WriteBatch,
     unrolling: Unrolling = EXACT,
 ) -> tuple[MemoryState, WriteReport]:
     """Δ ← T(Δ, pairs). A write with no rows, or one that is not finite, leaves the old Δ."""

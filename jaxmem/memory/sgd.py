@@ -15,9 +15,8 @@ from jaxmem.batching import in_batches, run_if, run_or, take
 from jaxmem.errors import require_positive
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import Split, measure_fit, run_prefix, run_trunk, split_model
-from jaxmem.memory.rows import Batch, Lesson, pack_rows
+from jaxmem.memory.rows import Batch, WriteBatch, pack_rows
 from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
-from jaxmem.memory.subspace import random_subspace, svd_subspace
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
@@ -35,6 +34,20 @@ class SgdParams(NamedTuple):
     """A factor on the step of each row of B, which is 1 until it is trained."""
 
 
+def svd_subspace(weight: Float[Array, "inputs outputs"], rank: int) -> Float[Array, "inputs rank"]:
+    """TMEM's A₀ = Σ_r V_rᵀ, transposed: the input directions that W amplifies most, times σ."""
+    directions, strengths, _ = jnp.linalg.svd(weight, full_matrices=False)
+    return directions[:, :rank] * strengths[:rank]
+
+
+def random_subspace(
+    weight: Float[Array, "inputs outputs"], rank: int, key: Array
+) -> Float[Array, "inputs rank"]:
+    """Gaussian directions of about unit length."""
+    inputs = len(weight)
+    return jax.random.normal(key, (inputs, rank), weight.dtype) * inputs**-0.5
+
+
 def adam(learning_rate: Array) -> optax.GradientTransformation:
     """Adam that can be differentiated: Optax's default takes the root of an exact zero."""
     return optax.adam(learning_rate, eps_root=1e-8)
@@ -48,7 +61,7 @@ class _Factors(NamedTuple):
     b: dict[Site, Array]
 
 
-class _Training(NamedTuple):
+class _SgdState(NamedTuple):
     factors: _Factors
     optimizer_state: optax.OptState
 
@@ -114,7 +127,7 @@ class Sgd:
     def __post_init__(self) -> None:
         require_positive(self, "rank", "learning_rate", "epochs", "batch", "line_tokens")
 
-    def prepare(self, model: Decoder, generic: Lesson, key: Array) -> SgdParams:
+    def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> SgdParams:
         if self.learned:
             return load_params(Path(self.learned), SgdParams, self, model, generic.prefix)
         dtype = memory_dtype(model)
@@ -133,7 +146,7 @@ class Sgd:
     def init(self, model: Decoder, params: SgdParams) -> MemoryState:
         return MemoryState({s: LowRank(a, params.initial_b[s]) for s, a in params.subspace.items()})
 
-    def _packed(self, lesson: Lesson) -> Batch:
+    def _packed(self, lesson: WriteBatch) -> Batch:
         """[batches, lines, ...]: each step's rows end to end, so that padding costs little."""
         rows, longest = lesson.rows.real_first(), lesson.longest_answer
         size, width = min(self.batch, len(rows.real)), rows.tokens.width
@@ -150,7 +163,7 @@ class Sgd:
         model: Decoder,
         params: SgdParams,
         state: MemoryState,
-        lesson: Lesson,
+        lesson: WriteBatch,
         unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
         batches = self._packed(lesson)
@@ -166,16 +179,16 @@ class Sgd:
             old = state.fast_weights
             return {site: LowRank(new.a.get(site, old[site].a), new.b[site]) for site in old}
 
-        def update(now: _Training, batch: Batch, hidden: Array) -> tuple[_Training, Array]:
+        def update(now: _SgdState, batch: Batch, hidden: Array) -> tuple[_SgdState, Array]:
             value, gradient = unrolling.inner(
                 _loss_and_gradient(split, delta, now.factors, batch, hidden, unrolling)
             )
             steps, optimizer_state = optimizer.update(gradient, now.optimizer_state, now.factors)
             scaled = {site: params.step_scales[site][:, None] * x for site, x in steps.b.items()}
             factors = jax.tree.map(jnp.add, now.factors, steps._replace(b=scaled))
-            return _Training(factors, optimizer_state), value
+            return _SgdState(factors, optimizer_state), value
 
-        def step(now: _Training, number: Array) -> tuple[_Training, Array]:
+        def step(now: _SgdState, number: Array) -> tuple[_SgdState, Array]:
             # A batch of padding takes no step at all: momentum would move B even with no gradient.
             batch, hidden = take((batches, trunks), number % len(trunks))
             skipped = now, jnp.zeros((), memory_dtype(model))
@@ -184,7 +197,7 @@ class Sgd:
         a = {site: change.a for site, change in state.fast_weights.items() if self.train_a}
         first = _Factors(a, {site: change.b for site, change in state.fast_weights.items()})
         numbers = jnp.arange(self.epochs * len(trunks))
-        end, losses = unrolling.scan(step, _Training(first, optimizer.init(first)), numbers)
+        end, losses = unrolling.scan(step, _SgdState(first, optimizer.init(first)), numbers)
         counts = batches.targets.length.sum(1)
         first_loss = (losses[: len(counts)] * counts).sum() / jnp.maximum(counts.sum(), 1)
         return MemoryState(delta(end.factors)), WriteStats(first_loss, jnp.int32(0), jnp.int32(0))

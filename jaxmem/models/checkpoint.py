@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 from safetensors import SafetensorError, safe_open
 
+from jaxmem.data.files import read_json_object
+from jaxmem.data.hub import checkpoint_folder
 from jaxmem.errors import InputError, require, unknown
-from jaxmem.host.files import read_json_object
-from jaxmem.host.hub import checkpoint_folder
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import Decoder

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Int
 
 from jaxmem.batching import take
 from jaxmem.models.attention import at_least_float32
+from jaxmem.models.collectives import add_up, fan_out, gather
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.layers import Layer
+from jaxmem.models.mesh import MODEL
 from jaxmem.models.parts import RMSNorm, Source, require_site, weights_first
-from jaxmem.parallel.collectives import add_up, fan_out, gather
-from jaxmem.parallel.mesh import MODEL
 
 
 class Run(struct.PyTreeNode):

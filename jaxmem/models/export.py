@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from jaxmem.host.files import read_json_object, write_bytes, write_text
-from jaxmem.host.hub import TEXT_FILES
+from jaxmem.data.files import read_json_object, write_bytes, write_text
+from jaxmem.data.hub import TEXT_FILES
 from jaxmem.models.config_json import pruned_heads, text_settings
 from jaxmem.models.decoder import Decoder
+from jaxmem.models.mesh import off_the_mesh
+from jaxmem.models.processes import leads
 from jaxmem.models.stored import to_stored
-from jaxmem.parallel.mesh import off_the_mesh
-from jaxmem.parallel.processes import leads
 
 _OPTIONAL_FILES = (
     "chat_template.jinja",

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.models.attention import KV, Layout, positions_in, rotary_frequencies
+from jaxmem.models.collectives import gather, own_part
 from jaxmem.models.decoder import Decoder, Run
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
 from jaxmem.models.layers import Layer, LayerCache, LayerOutput, at_places
-from jaxmem.parallel.collectives import gather, own_part
-from jaxmem.parallel.mesh import MODEL
+from jaxmem.models.mesh import MODEL
 from jaxmem.tokens import Tokens
 
 

@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxmem.models.attention import KV, Layout, attend, rotate
+from jaxmem.models.collectives import fan_out, gather
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.delta_net import DeltaNet, Recurrent
 from jaxmem.models.experts import Experts
@@ -23,7 +24,6 @@ from jaxmem.models.parts import (
     projection_shape,
     projections_of,
 )
-from jaxmem.parallel.collectives import fan_out, gather
 
 LayerCache = KV | Recurrent
 

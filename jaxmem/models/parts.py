@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 
 from jaxmem.errors import InputError, require
 from jaxmem.models.attention import at_least_float32
+from jaxmem.models.collectives import add_up, fan_out, gather, own_part
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.fast_weights import LowRank, Site
-from jaxmem.parallel.collectives import add_up, fan_out, gather, own_part
 from jaxmem_kernels import low_rank_projection, projection
 
 Source = Callable[[str, tuple[int, ...]], Array]

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
-from jaxmem.host.files import write_bytes, write_text
+from jaxmem.data.arrays import save_arrays
+from jaxmem.data.files import write_text
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.parts import PROJECTIONS
 
@@ -23,9 +23,8 @@ def write_adapter(delta: FastWeights, folder: Path, model: str, revision: str | 
         padding = ((0, rank - int(used[site].sum())), (0, 0))  # servers want one rank throughout
         tensors[f"base_model.model.{name}.lora_A.weight"] = np.pad(a.T[used[site]], padding)
         tensors[f"base_model.model.{name}.lora_B.weight"] = np.pad(b[used[site]], padding).T
-    arrays = {name: np.ascontiguousarray(x, np.float32) for name, x in tensors.items()}
-    data = safetensors.numpy.save(arrays, {"format": "pt"})
-    write_bytes(folder / "adapter_model.safetensors", data)
+    arrays = {name: x.astype(np.float32) for name, x in tensors.items()}
+    save_arrays(folder / "adapter_model.safetensors", arrays, {"format": "pt"})
 
     config = {
         "peft_type": "LORA",

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxmem.batching import map_rows
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
-from jaxmem.parallel.mesh import DATA, MODEL, moved
+from jaxmem.models.mesh import DATA, MODEL, moved
 
 Tree = TypeVar("Tree")
 

@@ -9,7 +9,7 @@ import jax
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from jaxmem.host.files import write_text
+from jaxmem.data.files import write_text
 from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import random_model
 from jaxmem.models.export import write_tensors

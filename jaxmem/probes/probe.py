@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxmem.data.files import digest, exclusively, read_json_object, sha256, write_text
+from jaxmem.data.hub import model_fingerprint
+from jaxmem.data.progress import Report, silent
 from jaxmem.data.records import listed
 from jaxmem.errors import require
-from jaxmem.host.files import digest, exclusively, read_json_object, sha256, write_text
-from jaxmem.host.hub import model_fingerprint
-from jaxmem.host.progress import Report, silent
 from jaxmem.models.checkpoint import load_config, load_model
 from jaxmem.models.config import DeltaNetConfig
-from jaxmem.personal.folder import MemoryFolder
-from jaxmem.personal.memory import Memory
+from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.probes.report import render_report
 from jaxmem.probes.spectra import (
     THRESHOLD,
@@ -27,10 +26,11 @@ from jaxmem.probes.spectra import (
     nuclear_norm,
     state_spectra,
 )
-from jaxmem.probes.tally import Measured, Tally, summarise
+from jaxmem.probes.tally import Measured, SpectrumSums, summarise
 from jaxmem.probes.windows import Files, as_paths, require_text, windows
 from jaxmem.settings import flatten
-from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
+from jaxmem.store.folder import MemoryFolder
+from jaxmem.store.memory import Memory
 from jaxmem.tokens import Tokens
 
 FORMAT = 1
@@ -176,7 +176,9 @@ def _of_texts(
         return time.monotonic()
 
     # The tally, and the windows in it from each file, always change in one statement.
-    tally = Tally._make(map(np.array, progress.get("tally") or Tally.empty(len(times), len(heads))))
+    tally = SpectrumSums._make(
+        map(np.array, progress.get("tally") or SpectrumSums.empty(len(times), len(heads)))
+    )
     counts, saved = progress.get("windows", [0]), time.monotonic()
     starts = np.cumsum([0, *(path.stat().st_size for path in paths)])
     try:

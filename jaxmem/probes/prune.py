@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmem.data.files import exclusively, read_json_object, require_free, write_text
+from jaxmem.data.hub import checkpoint_folder, model_fingerprint
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import InputError, require, require_positive, unknown
-from jaxmem.host.files import exclusively, read_json_object, require_free, write_text
-from jaxmem.host.hub import checkpoint_folder, model_fingerprint
-from jaxmem.host.progress import Report, silent
 from jaxmem.models.checkpoint import load_model
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.export import export_model

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxmem.host.pages import as_image, render_page
+from jaxmem.evaluation.pages import as_image, render_page
 
 _COLOURS = {"low": "#3b76af", "high": "#d9782d", None: "#888888"}
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.stats import rankdata
 
 Measured = Float[np.ndarray, "2 times heads"]
 """Effective ranks, and nuclear norms. Both are NaN at a time that the text did not reach."""
@@ -13,8 +12,9 @@ Measured = Float[np.ndarray, "2 times heads"]
 def _directions(measured: np.ndarray) -> np.ndarray:
     """Unit vectors over heads. The product of two is Spearman's correlation of the ranks, and the
     cosine of the norms. The first is NaN where all heads have one rank."""
-    places = rankdata(measured[0], axis=-1)
-    both = np.stack([places - places.mean(-1, keepdims=True), measured[1]])
+    ranks = measured[0]
+    places = np.sign(ranks[..., None] - ranks[..., None, :]).sum(-1)  # centred, with ties averaged
+    both = np.stack([places, measured[1]])
     return _ratio(both, np.linalg.norm(both, axis=-1, keepdims=True))
 
 
@@ -27,7 +27,7 @@ def _counted(x: np.ndarray) -> np.ndarray:
     return np.stack([np.nan_to_num(x), ~np.isnan(x)])
 
 
-class Tally(NamedTuple):
+class SpectrumSums(NamedTuple):
     """It does not grow with the texts. All but `last` have a first axis of a sum and a count."""
 
     total: Float[np.ndarray, "2 2 times heads"]
@@ -40,11 +40,11 @@ class Tally(NamedTuple):
     last: Measured
 
     @classmethod
-    def empty(cls, times: int, heads: int) -> "Tally":
+    def empty(cls, times: int, heads: int) -> "SpectrumSums":
         shapes = [(2, 2, times, heads)] * 3 + [(2, 2, times, times), (2, 2, times)]
         return cls._make([*map(np.zeros, shapes), np.full((2, times, heads), np.nan)])
 
-    def add(self, window: Measured) -> "Tally":
+    def add(self, window: Measured) -> "SpectrumSums":
         now, before = _directions(window), _directions(self.last)
         return self._replace(
             total=self.total + _counted(window),
@@ -54,7 +54,7 @@ class Tally(NamedTuple):
             last=window,
         )
 
-    def close_file(self) -> "Tally":
+    def close_file(self) -> "SpectrumSums":
         return self._replace(
             of_file=np.zeros_like(self.of_file),
             file_directions=self.file_directions + _counted(_directions(_ratio(*self.of_file))),
@@ -84,7 +84,9 @@ def as_json(x: Any) -> Any:
     return np.where(np.isnan(x), np.array(None), np.round(x, 6)).tolist()
 
 
-def summarise(tally: Tally, times: list[int], heads: list[tuple[int, int]]) -> dict[str, Any]:
+def summarise(
+    tally: SpectrumSums, times: list[int], heads: list[tuple[int, int]]
+) -> dict[str, Any]:
     """For the times that some window reached. `heads` gives each one's layer and number."""
     reached = int(np.count_nonzero(counts := tally.total[1, 0, :, 0]))
     ranks, norms = _ratio(*tally.total)[:, :reached]

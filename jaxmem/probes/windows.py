@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from jaxmem.data.files import text_chunks
+from jaxmem.data.json_records import Record, read_records
 from jaxmem.data.records import Message, Pair
 from jaxmem.data.user_files import holds_records, read_file
 from jaxmem.errors import InputError, require
-from jaxmem.host.files import text_chunks
-from jaxmem.host.records import Record, read_records
-from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.models.tokenizer import Tokenizer
 
 _CHARACTERS = 1 << 16
 _LAST_WORD = re.compile(r"(?<=\S)\s++\S*+\s*+\Z")

@@ -8,33 +8,26 @@ from typing import Literal, get_args
 import jax
 from jaxtyping import Array
 
-from jaxmem.data.clbench import ClBench
-from jaxmem.data.longmemeval import LongMemEval
-from jaxmem.data.recall import Recall
-from jaxmem.data.search import Search
-from jaxmem.data.squad import Squad
+from jaxmem.data.retrieval import Index, Ranker
 from jaxmem.envs.base import Environment
 from jaxmem.envs.stream import Stream, StreamShape
 from jaxmem.errors import require, require_positive, unknown
-from jaxmem.host.endpoint import Endpoint
-from jaxmem.host.retrieval import Index, Ranker
 from jaxmem.memory.graft import Graft
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.rule import WriteRule
 from jaxmem.memory.sgd import Sgd
-from jaxmem.parallel.mesh import MeshSettings
-from jaxmem.rollout.composing import Acting, Summarising
+from jaxmem.models.template import Prompt
+from jaxmem.rollout.composing import ActionConfig, SummaryConfig
 from jaxmem.rollout.extraction import Extraction
-from jaxmem.rollout.managing import Managing
+from jaxmem.rollout.managing import NoteEditConfig
+from jaxmem.rollout.prompts import CHAT, Prompts
 from jaxmem.sampling.sampler import GREEDY, Sampler
-from jaxmem.text.prompts import Prompts
-from jaxmem.users.settings import Chronos, Dialogue, User
 
 RuleName = Literal["graft", "ridge", "sgd"]
 
 
 @dataclass(frozen=True)
-class Answering:
+class DecodeConfig:
     max_tokens: int = 24
     batch: int = 32
     """Questions that are decoded together."""
@@ -53,8 +46,8 @@ class Answering:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Everything that `--set KEY=VALUE` can change."""
+class AgentSettings:
+    """All that `make_agent` reads. Each driver adds settings of its own to these."""
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     context_budget: int = 1024
@@ -77,21 +70,11 @@ class Settings:
     sgd: Sgd = field(default_factory=Sgd)
     supervision: Literal["pairs", "summary", "text"] = "pairs"
     """What `tmem` writes."""
-    summary: Summarising = field(default_factory=Summarising)
-    managing: Managing = field(default_factory=Managing)
-    acting: Acting = field(default_factory=Acting)
-    answering: Answering = field(default_factory=Answering)
+    summary: SummaryConfig = field(default_factory=SummaryConfig)
+    managing: NoteEditConfig = field(default_factory=NoteEditConfig)
+    acting: ActionConfig = field(default_factory=ActionConfig)
+    answering: DecodeConfig = field(default_factory=DecodeConfig)
     prompts: Prompts = field(default_factory=Prompts)
-    recall: Recall = field(default_factory=Recall)
-    squad: Squad = field(default_factory=Squad)
-    longmemeval: LongMemEval = field(default_factory=LongMemEval)
-    search: Search = field(default_factory=Search)
-    clbench: ClBench = field(default_factory=ClBench)
-    chronos: Chronos = field(default_factory=Chronos)
-    dialogue: Dialogue = field(default_factory=Dialogue)
-    user: User = field(default_factory=User)
-    judge: Endpoint = field(default_factory=Endpoint)
-    mesh: MeshSettings = field(default_factory=MeshSettings)
 
     def __post_init__(self) -> None:
         require_positive(self, "context_budget", "span_tokens", "segment_steps", "episode_batch")
@@ -107,15 +90,8 @@ class Settings:
         return getattr(self, self.rule)
 
 
-OF_THE_RUN = (
-    *("recall", "squad", "longmemeval", "search", "clbench", "chronos"),
-    *("dialogue", "user", "judge", "mesh"),
-)
-"""The settings that belong to an evaluation as a whole, and not to an agent."""
-
-
 @dataclass(frozen=True)
-class Reading:
+class ReadConfig:
     """The static half of the scan. Agents that read alike share its compilation and its result."""
 
     shape: StreamShape
@@ -126,10 +102,10 @@ class Reading:
     final_write: bool = True
     """Also extract and write what is in the context when the input ends."""
     environment: Environment = field(default_factory=Stream)
-    summary: Summarising | None = None
+    summary: SummaryConfig | None = None
     """In place of `extraction`. It is kept as text, unless there is a rule to write it."""
-    acting: Acting = field(default_factory=Acting)
-    managing: Managing | None = None
+    acting: ActionConfig = field(default_factory=ActionConfig)
+    managing: NoteEditConfig | None = None
     """In place of both."""
 
     @property
@@ -155,9 +131,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Agent:
-    name: str
-    reading: Reading
-    answering: Answering
+    name: str = field(compare=False)
+    """Agents that differ only in this are equal, and share their compilations."""
+    reading: ReadConfig
+    answering: DecodeConfig
     prompts: Prompts
     shows_context: bool = False
     """Put any summary, and the text that is still in the context, before each question."""
@@ -167,15 +144,29 @@ class Agent:
     """Makes the lines of an episode searchable."""
     episode_batch: int = 1
 
+    @property
+    def prompt(self) -> Prompt:
+        """The one that it answers under."""
+        return self.prompts.read if self.reading.rule is None else self.prompts.recall
 
-def make_agent(name: str, settings: Settings | None = None, rule: WriteRule | None = None) -> Agent:
+    @property
+    def chats(self) -> bool:
+        """Whether a question is a message of a chat, as it is for a stored memory."""
+        return self.prompt == CHAT
+
+
+def make_agent(
+    name: str, settings: AgentSettings | None = None, rule: WriteRule | None = None
+) -> Agent:
     """One of the manual's agents. `weights` and `hybrid` write with `rule`, if it is given."""
-    s = settings or Settings()
+    s, kind = settings or AgentSettings(), name.removesuffix("-chat")
+    if kind != name:
+        s = replace(s, prompts=replace(s.prompts, read=CHAT, recall=CHAT))
     shape = StreamShape(s.context_budget, s.span_tokens, s.join_turns, s.context_spans)
     # Text is dropped a span at a time, and each span repeats a date, so these are of a middle size.
     size = max(s.context_budget // 8, min(s.span_tokens, 128))
     packed = StreamShape(s.context_budget, size, join_turns=True)
-    skims = Reading(packed, s.segment_steps, acting=s.acting)
+    skims = ReadConfig(packed, s.segment_steps, acting=s.acting)
     extracts = replace(skims, shape=shape, extraction=s.extraction)
     writes = replace(extracts, rule=rule or s.write_rule)
 
@@ -203,13 +194,13 @@ def make_agent(name: str, settings: Settings | None = None, rule: WriteRule | No
         "hybrid": replace(base, reading=writes, evidence=("pairs", "turns")),
         "oracle": replace(base, evidence=("gold",)),
     }
-    if name not in agents:
+    if kind not in agents:
         raise unknown("agent", name, agents)
-    require(rule is None or agents[name].reading == writes, f"{name} takes no rule of yours.")
-    return agents[name]
+    require(rule is None or agents[kind].reading == writes, f"{name} takes no rule of yours.")
+    return agents[kind]
 
 
-def check_rules(agents: Sequence[Agent], settings: Settings) -> None:
+def check_rules(agents: Sequence[Agent], settings: AgentSettings) -> None:
     """Learned parameters that none of the agents would use are a mistake."""
     rules = [agent.reading.rule for agent in agents if agent.reading.rule]
     for name in get_args(RuleName):

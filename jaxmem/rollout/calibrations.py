@@ -2,23 +2,23 @@
 
 import logging
 from dataclasses import replace
-from importlib.metadata import version
 
 import jax
 
+from jaxmem import __version__
+from jaxmem.data.cache import cache_folder
+from jaxmem.data.files import digest, exclusively
 from jaxmem.data.generic import generic_pairs
 from jaxmem.errors import InputError
-from jaxmem.host.cache import cache_folder
-from jaxmem.host.files import digest, exclusively
 from jaxmem.memory.graft import Graft
 from jaxmem.memory.learned import save_params
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.sgd import Sgd
 from jaxmem.models.decoder import Decoder
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.settings import Location, flatten
-from jaxmem.text.tokenizer import Tokenizer
 
 _OURS = (Graft, Ridge, Sgd)  # a subclass may have other parameters
 
@@ -30,7 +30,7 @@ def prepare_once(
     rule, key = agent.reading.rule, seed_key(seed)
     if not isinstance(rule, Graft | Ridge | Sgd) or type(rule) not in _OURS or rule.learned:
         return prepare(agent, model, tokenizer, key)
-    made_by = version("jaxmem"), generic_pairs(), flatten(agent.prompts.recall)
+    made_by = __version__, generic_pairs(), flatten(agent.prompts.recall)
     name = digest(fingerprint, model.embedding[...].dtype.name, flatten(rule), seed, made_by)
     path = cache_folder() / "calibrations" / f"{name}.safetensors"
     stored = replace(agent.reading, rule=replace(rule, learned=Location(str(path))))

@@ -9,17 +9,17 @@ from jaxmem.batching import take
 from jaxmem.errors import require_positive
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.template import Template
 from jaxmem.rollout.extraction import Action
 from jaxmem.sampling.constraints import StopAt
 from jaxmem.sampling.decode import generate, prefill
 from jaxmem.sampling.form import Form
 from jaxmem.sampling.sampler import GREEDY, Sampler
-from jaxmem.text.template import Template
 from jaxmem.tokens import Tokens
 
 
 @dataclass(frozen=True)
-class Summarising:
+class SummaryConfig:
     tokens: int = 256
     """The longest summary."""
     sampler: Sampler = GREEDY
@@ -31,7 +31,7 @@ class Summarising:
 
 
 @dataclass(frozen=True)
-class Acting:
+class ActionConfig:
     tokens: int = 24
     """The longest action."""
     sampler: Sampler = GREEDY
@@ -42,13 +42,13 @@ class Acting:
         require_positive(self, "tokens")
 
 
-class Composer(NamedTuple):
+class TextPrompt(NamedTuple):
     template: Template
     constraint: StopAt | Form
 
 
 def compose(
-    composer: Composer,
+    composer: TextPrompt,
     model: Decoder,
     fast_weights: FastWeights,
     key: Array,

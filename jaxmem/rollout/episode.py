@@ -6,6 +6,7 @@ Everything here is written for one episode. `vmap` makes a group, each member wi
 from functools import partial
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from einops import rearrange
@@ -14,9 +15,10 @@ from jaxtyping import Array, Bool, Int
 from jaxmem.batching import run_if, select, take
 from jaxmem.envs.base import Cue, Observation, Spans
 from jaxmem.envs.stream import Exchange
-from jaxmem.memory.rows import Lesson, Pairs, make_lesson, text_lesson
+from jaxmem.memory.rows import Pairs, WriteBatch, make_lesson, text_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport, write
-from jaxmem.rollout.agents import Agent, Reading
+from jaxmem.models.fast_weights import FastWeights
+from jaxmem.rollout.agents import Agent, DecodeConfig, ReadConfig
 from jaxmem.rollout.composing import compose
 from jaxmem.rollout.extraction import Action, extract, with_newest
 from jaxmem.rollout.managing import Edits, Notebook, manage
@@ -73,7 +75,7 @@ class Trajectory(NamedTuple):
 
 
 def start(
-    reading: Reading,
+    reading: ReadConfig,
     params: Params,
     segment: Any,
     key: Array,
@@ -101,7 +103,7 @@ def start(
     )
 
 
-def step(reading: Reading, params: Params, state: State, inputs: Any) -> tuple[State, Step]:
+def step(reading: ReadConfig, params: Params, state: State, inputs: Any) -> tuple[State, Step]:
     """Act and observe. If the context would overflow, consolidate it and clear it."""
     action = None
     if isinstance(inputs, Cue):
@@ -122,7 +124,7 @@ def step(reading: Reading, params: Params, state: State, inputs: Any) -> tuple[S
 
 
 def _consolidate(
-    reading: Reading, params: Params, state: State, triggered: Bool[Array, ""]
+    reading: ReadConfig, params: Params, state: State, triggered: Bool[Array, ""]
 ) -> tuple[State, Step]:
     """Turns the context into pairs, a summary or edits, and writes what the rule takes into Δ."""
     last_span = jnp.where(state.context.real & triggered, state.context.numbers, 0).max()
@@ -151,7 +153,7 @@ def _consolidate(
     return state._replace(earlier=earlier, memory=memory), record
 
 
-def lesson_of(params: Params, record: Step) -> Lesson:
+def lesson_of(params: Params, record: Step) -> WriteBatch:
     """What a step writes."""
     if record.text is not None:
         return text_lesson(params.template.head, record.text)
@@ -159,7 +161,7 @@ def lesson_of(params: Params, record: Step) -> Lesson:
     return make_lesson(params.template, params.end, flat)
 
 
-def _act(reading: Reading, params: Params, state: State, cue: Cue) -> tuple[State, Action]:
+def _act(reading: ReadConfig, params: Params, state: State, cue: Cue) -> tuple[State, Action]:
     """Fills this turn's row of the actions, unless an empty action has closed this cue."""
     taken = state.actions.length > 0
 
@@ -179,7 +181,7 @@ def _act(reading: Reading, params: Params, state: State, cue: Cue) -> tuple[Stat
     return state._replace(actions=actions), action
 
 
-def _reply(reading: Reading, params: Params, state: State, exchange: Exchange) -> Action:
+def _reply(reading: ReadConfig, params: Params, state: State, exchange: Exchange) -> Action:
     def sample(state: State) -> Action:
         notes = join(exchange.evidence, _in_view(reading, params, state))
         slots = {"brief": exchange.brief, "notes": notes, "newest": exchange.newest}
@@ -189,14 +191,16 @@ def _reply(reading: Reading, params: Params, state: State, exchange: Exchange) -
 
 
 def _sample_action(
-    reading: Reading, params: Params, state: State, turn: Array, **slots: Tokens
+    reading: ReadConfig, params: Params, state: State, turn: Array, **slots: Tokens
 ) -> tuple[Tokens, Action]:
     acting, key = reading.acting, jax.random.fold_in(jax.random.fold_in(state.key, 2), turn)
     delta = state.memory.fast_weights if acting.under_fast_weights else {}
     return compose(params.actor, params.model, delta, key, acting.tokens, acting.sampler, **slots)
 
 
-def _edit(reading: Reading, params: Params, state: State) -> tuple[Notebook, Action, Edits, Array]:
+def _edit(
+    reading: ReadConfig, params: Params, state: State
+) -> tuple[Notebook, Action, Edits, Array]:
     assert reading.managing and params.manager and state.notebook
     text = _context_text(reading, state)
     key = jax.random.fold_in(jax.random.fold_in(state.key, 4), state.context.numbers[0])
@@ -205,7 +209,7 @@ def _edit(reading: Reading, params: Params, state: State) -> tuple[Notebook, Act
     )
 
 
-def _summarise(reading: Reading, params: Params, state: State) -> tuple[Tokens, Action]:
+def _summarise(reading: ReadConfig, params: Params, state: State) -> tuple[Tokens, Action]:
     assert reading.summary is not None
     return compose(
         params.summariser,
@@ -220,11 +224,11 @@ def _summarise(reading: Reading, params: Params, state: State) -> tuple[Tokens, 
     )
 
 
-def _context_text(reading: Reading, state: State) -> Tokens:
+def _context_text(reading: ReadConfig, state: State) -> Tokens:
     return state.context.tokens.flatten().pack(reading.shape.context_budget)
 
 
-def _in_view(reading: Reading, params: Params, state: State) -> Tokens:
+def _in_view(reading: ReadConfig, params: Params, state: State) -> Tokens:
     """Any summary, then the context."""
     context = _context_text(reading, state)
     if not reading.summary:
@@ -232,7 +236,7 @@ def _in_view(reading: Reading, params: Params, state: State) -> Tokens:
     return join(join(state.earlier, params.newline).where(state.earlier.length > 0), context)
 
 
-def _extract(reading: Reading, params: Params, state: State) -> tuple[Pairs, Action | None]:
+def _extract(reading: ReadConfig, params: Params, state: State) -> tuple[Pairs, Action | None]:
     context = state.context
     if context.pairs is not None:
         return context.pairs.where(context.real[:, None]), None
@@ -272,7 +276,7 @@ def _admit(context: Spans, new: Spans, budget: int) -> tuple[Spans, Bool[Array, 
 
 
 @partial(jax.jit, static_argnames="reading")
-def read(reading: Reading, params: Params, state: State, segment: Any) -> tuple[State, Step]:
+def read(reading: ReadConfig, params: Params, state: State, segment: Any) -> tuple[State, Step]:
     """Scans a segment of the input. Call it again with the new state to read on."""
     return jax.lax.scan(partial(step, reading, params), state, segment)
 
@@ -284,7 +288,6 @@ def answer_prefix(agent: Agent, params: Params, state: State) -> Tokens:
     return join(params.template.head, _in_view(agent.reading, params, state))
 
 
-@partial(jax.jit, static_argnames="agent")
 def answer(
     agent: Agent,
     params: Params,
@@ -299,26 +302,44 @@ def answer(
         evidence: text to put before each question, [questions, time].
         numbers: each question's number, which seeds its sample. The default counts from 0.
     """
-    model, delta = params.model, state.memory.fast_weights
+    chex.assert_rank(questions.ids, 2, custom_message="questions must be [questions, time]")
+    config, prefix = agent.answering, answer_prefix(agent, params, state)
+    # So that agents which differ in nothing that answers share one compilation.
+    config = DecodeConfig(config.max_tokens, sampler=config.sampler, flow=config.flow)
+    params = params._replace(rule=None, extractor=None, manager=None)
+    delta, key = state.memory.fast_weights, state.key
+    return _answer(config, params, delta, key, prefix, questions, evidence, numbers)
 
+
+@partial(jax.jit, static_argnames="config")
+def _answer(
+    config: DecodeConfig,
+    params: Params,
+    delta: FastWeights,
+    key: Array,
+    prefix: Tokens,
+    questions: Tokens,
+    evidence: Tokens | None,
+    numbers: Array | None,
+) -> Action:
     def asking(*after: Tokens) -> Tokens:
         filled = params.template.fill(notes=evidence, question=join(questions, *after))
         return filled.where(questions.length > 0)
 
     prompts, guide = asking(), None
-    if top_p := agent.answering.flow:
-        guide = Guide(asking(params.posterior), top_p)
+    if config.flow:
+        guide = Guide(asking(params.posterior), config.flow)
         prompts = asking(Tokens.empty(params.posterior.width))
     numbers = jnp.arange(len(prompts.ids)) if numbers is None else numbers
     generation = generate(
-        model,
+        params.model,
         prompts,
-        jax.vmap(partial(jax.random.fold_in, jax.random.fold_in(state.key, 1)))(numbers),
-        max_tokens=agent.answering.max_tokens,
+        jax.vmap(partial(jax.random.fold_in, jax.random.fold_in(key, 1)))(numbers),
+        max_tokens=config.max_tokens,
         constraint=params.stop,
-        sampler=agent.answering.sampler,
+        sampler=config.sampler,
         fast_weights=delta,
-        prefix=prefill(model, answer_prefix(agent, params, state), delta),
+        prefix=prefill(params.model, prefix, delta),
         guide=guide,
     )
     return Action(prompts, generation)

@@ -2,38 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import TypeVar
 
+from jaxmem.data.dates import dated, parse_day
 from jaxmem.data.episodes import Turn
+from jaxmem.data.retrieval import Index, Linked, Ranker
 from jaxmem.envs.spans import split_tokens
-from jaxmem.host.retrieval import Index, Linked, Ranker
-from jaxmem.rollout.agents import Agent, Answering
-from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.models.tokenizer import Tokenizer
+from jaxmem.rollout.agents import Agent, DecodeConfig
+from jaxmem.rollout.notes import Note, current_notes
+from jaxmem.sampling.sampler import GREEDY
 
 _LONGEST_LINE = 160  # tokens
+_RECALL_TOKENS = 16  # a little more than the longest extracted answer
+Config = TypeVar("Config", bound=DecodeConfig)
 
 
-class Note(NamedTuple):
-    """An extracted pair, as text. A note of `managed` has no question."""
-
-    question: str
-    answer: str
-    span: int
-    """The number of the span that it came from."""
-    time: str
-    turn: int = 0
-    """The number of the turn that it came from."""
-    step: int = 0
-    """The write that made it, counted from 0."""
-
-    @property
-    def text(self) -> str:
-        return f"{self.question} {self.answer}".strip()
-
-
-def evidence_lines(turn: Turn, tokenizer: Tokenizer, answering: Answering) -> list[str]:
+def evidence_lines(turn: Turn, tokenizer: Tokenizer, answering: DecodeConfig) -> list[str]:
     """A turn as one line, or as several if it is long or would take over half of the budget."""
     heading = [f"[{turn.time}]" * bool(turn.time), f"{turn.speaker}:" * bool(turn.speaker)]
     longest = min(answering.evidence_tokens // 2, _LONGEST_LINE)
@@ -41,91 +29,72 @@ def evidence_lines(turn: Turn, tokenizer: Tokenizer, answering: Answering) -> li
     return [
         " ".join(filter(None, [*heading, *tokenizer.decode(piece).split()])) + "\n"
         for piece in pieces
+        if piece
     ]
 
 
-class Retriever:
-    """Finds lines of turns and of pairs, by their words and by what the fast weights recall."""
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        answering: Answering,
-        turns: Iterable[str],
-        pairs: Iterable[tuple[str, str]],
-        index: Callable[[Sequence[str]], Ranker] = Index,
-    ) -> None:
-        """`turns` are lines, and `pairs` are lines that each come with their pair's answer."""
-        self._tokenizer, self._answering = tokenizer, answering
-        self._by_answer = defaultdict(list)
-        for line, answer in (pairs := list(pairs)):
-            self._by_answer[answer].append(line)
-        self._indexes = {"turns": index(list(turns)), "pairs": index([line for line, _ in pairs])}
-
-    def search(self, question: str, kinds: Sequence[str], recalled: str = "") -> list[str]:
-        """Hits of each kind in turn that fit the budget. The best is last, nearest the question.
-
-        Args:
-            recalled: the fast weights' answer. It adds a pair that has that answer, and is never
-                shown itself: a small model would copy it, right or wrong.
-        """
-        rankings = [self._indexes[kind].search(question, self._answering.hits) for kind in kinds]
-        if lines := self._by_answer.get(recalled):
-            rankings.append(Index(lines).search(question, 1) or lines[-1:])
-        in_turn = filter(None, chain.from_iterable(zip_longest(*rankings)))
-        return _within_budget(in_turn, self._tokenizer, self._answering)[::-1]
+def recalling(config: Config) -> Config:
+    """How Δ answers a bare question, for `EvidenceIndex.find`."""
+    return replace(config, max_tokens=_RECALL_TOKENS, sampler=GREEDY, flow=0.0)
 
 
-def _within_budget(lines: Iterable[str], tokenizer: Tokenizer, answering: Answering) -> list[str]:
-    chosen, room = [], answering.evidence_tokens
-    for line in dict.fromkeys(lines):
-        if (length := len(tokenizer.encode(line))) <= room:
-            chosen.append(line)
-            room -= length
-    return chosen
-
-
-class Evidence:
-    """As much of an episode as the agent looks at, as lines that know their turns."""
+class EvidenceIndex:
+    """The turns and the notes that an agent retrieves from, as lines that know their turns."""
 
     def __init__(
         self, agent: Agent, tokenizer: Tokenizer, turns: Sequence[Turn], notes: Sequence[Note]
     ) -> None:
-        self._agent, self._tokenizer, kinds = agent, tokenizer, agent.evidence
+        self._agent, self._tokenizer, self._turns, kinds = agent, tokenizer, turns, agent.evidence
         self._lines = partial(evidence_lines, tokenizer=tokenizer, answering=agent.answering)
         looked_at = turns if "turns" in kinds or "linked" in kinds else ()
-        said = [(line, number) for number, t in enumerate(looked_at) for line in self._lines(t)]
-        pairs = [
-            (line, note)
-            for note in (notes if "pairs" in kinds else ())
+        said = [(line, n) for n, turn in enumerate(looked_at) for line in self._lines(dated(turn))]
+        self._notes = {
+            line: note
+            for note in (current_notes(notes) if "pairs" in kinds else ())
             for line in self._lines(Turn(note.text, time=note.time))
-        ]
-        self._notes = dict(pairs)
-        self._sources = {line: turns[note.turn] for line, note in pairs}
-        self._sources |= {line: turns[number] for line, number in said}
-        self._linked = Linked(_keywords(said, notes), agent.index) if "linked" in kinds else None
-        self._retriever = Retriever(
-            tokenizer,
-            agent.answering,
-            (line for line, _ in said if "turns" in kinds),
-            ((line, note.answer) for line, note in pairs),
-            agent.index,
-        )
+        }
+        self.turn_numbers = {line: note.turn for line, note in self._notes.items()} | dict(said)
+        self._gold: dict[str, Turn] = {}
+        rankers: dict[str, Callable[[], Ranker]] = {
+            "turns": lambda: agent.index([line for line, _ in said]),
+            "pairs": lambda: agent.index(list(self._notes)),
+            "linked": lambda: Linked(_keywords(said, notes), agent.index),
+        }
+        self._rankers = [rankers[kind]() for kind in kinds if kind != "gold"]
 
     def find(self, question: str, recalled: str = "", gold: Sequence[Turn] = ()) -> list[str]:
-        agent = self._agent
-        fit = partial(_within_budget, tokenizer=self._tokenizer, answering=agent.answering)
-        if "gold" in agent.evidence:  # in their order, and if they do not all fit, the best
-            self._sources |= (lines := {line: turn for turn in gold for line in self._lines(turn)})
-            best = Index(lines).search(question, len(lines))
-            chosen = fit([*best, *lines])
-            return [line for line in lines if line in chosen]
-        if self._linked:
-            return fit(self._linked.search(question, agent.answering.hits))[::-1]
-        return self._retriever.search(question, agent.evidence, recalled)
+        """The best lines that fit, the oldest first, so that a correction comes last.
+
+        Args:
+            recalled: Δ's answer. It adds a pair that has that answer, and is never shown itself:
+                a small model would copy it, right or wrong.
+            gold: the turns that `oracle` chooses from.
+        """
+        if "gold" in self._agent.evidence:
+            self._gold |= (own := {line: t for t in gold for line in self._lines(dated(t))})
+            chosen = self._within_budget([*Index(own).search(question, len(own)), *own])
+            return [line for line in own if line in chosen]
+        rankings = [ranker.search(question, self._agent.answering.hits) for ranker in self._rankers]
+        if lines := [line for line, note in self._notes.items() if note.answer == recalled]:
+            rankings.append(Index(lines).search(question, 1) or lines[-1:])
+        found = self._within_budget(filter(None, chain.from_iterable(zip_longest(*rankings))))
+        found.sort(key=lambda line: (self.turn_numbers[line], line))
+        days = {line: day for line in found if (day := parse_day(self._source(line).time))}
+        return sorted(found, key=days.__getitem__) if len(days) == len(found) else found
+
+    def _within_budget(self, lines: Iterable[str]) -> list[str]:
+        chosen, room = [], self._agent.answering.evidence_tokens
+        for line in dict.fromkeys(lines):
+            if (length := len(self._tokenizer.encode(line))) <= room:
+                chosen.append(line)
+                room -= length
+        return chosen
+
+    def _source(self, line: str) -> Turn:
+        return self._gold.get(line) or self._turns[self.turn_numbers[line]]
 
     def sources(self, lines: Iterable[str]) -> list[Turn]:
-        return list(dict.fromkeys(self._sources[line] for line in lines))
+        return list(dict.fromkeys(map(self._source, lines)))
 
     def notes(self, lines: Iterable[str]) -> list[Note]:
         return list(dict.fromkeys(self._notes[line] for line in lines if line in self._notes))

@@ -14,10 +14,10 @@ from jaxmem.errors import require, require_positive
 from jaxmem.memory.rows import Pairs, same_rows
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.template import Template
 from jaxmem.rollout.grammar import PairGrammar
 from jaxmem.sampling.decode import Generation, generate, prefill
 from jaxmem.sampling.sampler import GREEDY, Sampler
-from jaxmem.text.template import Template
 from jaxmem.tokens import Tokens, join
 
 

@@ -16,8 +16,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from jaxmem.errors import require
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.sampling.constraints import token_set
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
 DASH, ANSWER, QUESTION, BETWEEN = range(4)
@@ -40,7 +40,7 @@ class Copying(NamedTuple):
         return jnp.where(length == 0, self.starts, jnp.roll(self.matches, 1) & self.copyable)
 
 
-class Place(NamedTuple):
+class GrammarState(NamedTuple):
     """Where the next token goes."""
 
     pair: Int[Array, ""]
@@ -76,7 +76,7 @@ class PairGrammar(struct.PyTreeNode):
     question_tokens: int = struct.field(pytree_node=False)
     answer_tokens: int = struct.field(pytree_node=False)
 
-    def start(self, prompt: Tokens) -> Place:
+    def start(self, prompt: Tokens) -> GrammarState:
         # The padding at the end keeps a match from rolling over to the start.
         ids, mask = (jnp.pad(x, (0, 1)) for x in prompt.pack())
         ids = jnp.where(self.opens[ids], self.space, ids)
@@ -84,9 +84,9 @@ class PairGrammar(struct.PyTreeNode):
         continued = jnp.roll(copyable & self.inside_word[ids], -1)
         starts = copyable & self.starts_word[ids] & (~blank | continued)
         copying = Copying(ids, copyable, starts, ~blank & ~continued, jnp.zeros_like(mask))
-        return Place(jnp.int32(0), jnp.int32(DASH), jnp.int32(0), jnp.array(False), copying)
+        return GrammarState(jnp.int32(0), jnp.int32(DASH), jnp.int32(0), jnp.array(False), copying)
 
-    def allowed(self, at: Place) -> Bool[Array, "vocab"]:
+    def allowed(self, at: GrammarState) -> Bool[Array, "vocab"]:
         def only(token: Array) -> Array:
             return jnp.arange(len(self.text)) == token
 
@@ -106,7 +106,7 @@ class PairGrammar(struct.PyTreeNode):
         dash = only(self.dash) & copying.starts.any() | self.stops
         return jax.lax.select_n(at.part, dash, answer, question, only(self.newline) | self.stops)
 
-    def advance(self, at: Place, token: Int[Array, ""]) -> Place:
+    def advance(self, at: GrammarState, token: Int[Array, ""]) -> GrammarState:
         answered = (at.part == ANSWER) & (token == self.bar)
         next_pair = (at.part == BETWEEN) | self.closes_line[token]
         asked = (at.part == QUESTION) & self.closes_question[token]
@@ -118,9 +118,11 @@ class PairGrammar(struct.PyTreeNode):
             matches=old.candidates(at.length) & (old.ids == token) & (at.part == ANSWER),
         )
         length = jnp.where(part == at.part, at.length + 1, 0)
-        return Place(at.pair + next_pair, part, length, at.stopped | self.stops[token], copying)
+        return GrammarState(
+            at.pair + next_pair, part, length, at.stopped | self.stops[token], copying
+        )
 
-    def finished(self, at: Place) -> Bool[Array, ""]:
+    def finished(self, at: GrammarState) -> Bool[Array, ""]:
         return at.stopped | (at.pair + (at.part == BETWEEN) >= self.pairs)
 
     def parse(self, tokens: Tokens) -> tuple[Tokens, Tokens]:

@@ -13,19 +13,19 @@ from jaxtyping import Array, Bool, Int
 from jaxmem.batching import select, take
 from jaxmem.errors import require, require_positive
 from jaxmem.models.decoder import Decoder
-from jaxmem.rollout.composing import Composer, compose
+from jaxmem.models.template import Prompt, compile_prompt
+from jaxmem.models.tokenizer import Tokenizer
+from jaxmem.rollout.composing import TextPrompt, compose
 from jaxmem.rollout.extraction import Action
 from jaxmem.sampling.form import Form, Option, make_form
 from jaxmem.sampling.sampler import GREEDY, Sampler
-from jaxmem.text.template import Prompt, compile_prompt
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, join
 
 NOTHING, SKIP, INSERT, UPDATE, DELETE = range(5)
 
 
 @dataclass(frozen=True)
-class Managing:
+class NoteEditConfig:
     notes: int = 1024
     """The most that are kept. Past that, an INSERT is invalid."""
     note_tokens: int = 24
@@ -41,7 +41,7 @@ class Managing:
 
 
 class Manager(NamedTuple):
-    composer: Composer
+    composer: TextPrompt
     labels: Tokens
     """A row for each note that is shown: its number."""
 
@@ -54,7 +54,7 @@ class Notebook(NamedTuple):
     writes: Int[Array, ""]
 
     @classmethod
-    def empty(cls, settings: Managing) -> "Notebook":
+    def empty(cls, settings: NoteEditConfig) -> "Notebook":
         texts = Tokens.empty(settings.notes, settings.note_tokens)
         return cls(texts, jnp.zeros(settings.notes, jnp.int32), jnp.int32(0))
 
@@ -67,7 +67,7 @@ class Edits(NamedTuple):
 
 
 def make_manager(
-    settings: Managing, prompt: Prompt, tokenizer: Tokenizer, vocab_size: int
+    settings: NoteEditConfig, prompt: Prompt, tokenizer: Tokenizer, vocab_size: int
 ) -> Manager:
     numbers, room = range(1, settings.shown + 1), settings.note_tokens
     options = [
@@ -79,10 +79,10 @@ def make_manager(
     form = make_form([options] * settings.edits, tokenizer, vocab_size, may_stop=True)
     template = compile_prompt(prompt, tokenizer, ["notes", "span"])
     labels = Tokens.batch([tokenizer.encode(f"{n}:") for n in numbers])
-    return Manager(Composer(template, form), labels)
+    return Manager(TextPrompt(template, form), labels)
 
 
-def parse_edits(settings: Managing, form: Form, tokens: Tokens) -> Edits:
+def parse_edits(settings: NoteEditConfig, form: Form, tokens: Tokens) -> Edits:
     options, texts = form.parse(tokens)
     deletes, numbers = jnp.divmod(jnp.maximum(options - 2, 0), settings.shown)
     operations = jnp.minimum(options + 1, UPDATE) + deletes
@@ -119,7 +119,7 @@ def apply_edits(
 
 
 def manage(
-    settings: Managing,
+    settings: NoteEditConfig,
     manager: Manager,
     model: Decoder,
     notebook: Notebook,

@@ -1,19 +1,82 @@
-"""What a reading wrote down, from the arrays of its trajectory to text."""
+"""Notes: extracted pairs as text, and which of them hold after corrections."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmem.batching import take
+from jaxmem.data.dates import parse_day
 from jaxmem.data.episodes import Turn
 from jaxmem.envs.spans import Span
 from jaxmem.memory.rows import Pairs
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.episode import Step
-from jaxmem.rollout.evidence import Note
 from jaxmem.rollout.managing import Notebook
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
+
+_PRESENT = re.compile(
+    r" (?:now|nowadays|these days|currently)\b"
+    r"|(\b(?:my|your|his|her|its|our|their)|['’]s) (?:new|current)\b"
+)
+
+
+class Note(NamedTuple):
+    """An extracted pair, as text. A note of `managed` has no question."""
+
+    question: str
+    answer: str
+    span: int
+    """The number of the span that it came from."""
+    time: str
+    turn: int = 0
+    """The number of the turn that it came from."""
+    step: int = 0
+    """The write that made it, counted from 0."""
+
+    @property
+    def text(self) -> str:
+        return f"{self.question} {self.answer}".strip()
+
+
+def topic(question: str) -> str:
+    """The same for "Where does Noor live?" and for "Where does noor live now?".
+
+    Only first letters lose their case, since a mW is not a MW.
+    """
+    plain = re.sub(r"\w+", lambda w: w[0].lower() if w[0].istitle() else w[0], question)
+    return _PRESENT.sub(r"\1", " ".join(plain.split())).rstrip("? ")
+
+
+def _timely(notes: Iterable[Note]) -> Iterator[Note]:
+    """Without those that a note before them answered at a later date."""
+    latest: dict[str, date] = {}
+    for note in notes:
+        if note.question and (day := parse_day(note.time)):
+            if latest.get(topic(note.question), day) > day:
+                continue
+            latest[topic(note.question)] = day
+        yield note
+
+
+def current_notes(notes: Iterable[Note]) -> list[Note]:
+    """Without those whose question was answered again later."""
+    newest = {topic(note.question) or number: note for number, note in enumerate(_timely(notes))}
+    return sorted(newest.values(), key=lambda note: note.turn)
+
+
+def with_corrections(notes: Iterable[Note]) -> Iterator[Note]:
+    """What to write: a new answer also goes under its question's earlier wordings."""
+    wordings: dict[str, dict[str, str]] = defaultdict(dict)
+    for note in _timely(notes):
+        said = wordings[topic(note.question)]
+        outdated = [question for question, old in said.items() if old != note.answer]
+        said.update(corrected := dict.fromkeys([*outdated, note.question], note.answer))
+        yield from (note._replace(question=question) for question in corrected)
 
 
 def chunks_of(steps: Step) -> list[range]:

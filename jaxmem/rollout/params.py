@@ -7,17 +7,17 @@ from jaxtyping import Array
 
 from jaxmem.data.generic import generic_pairs
 from jaxmem.errors import require
-from jaxmem.memory.rows import Lesson, encode_pairs, make_lesson
+from jaxmem.memory.rows import WriteBatch, encode_pairs, make_lesson
 from jaxmem.models.decoder import Decoder
-from jaxmem.parallel.mesh import off_the_mesh
+from jaxmem.models.mesh import off_the_mesh
+from jaxmem.models.template import Prompt, Template, compile_prompt
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
-from jaxmem.rollout.composing import Composer
+from jaxmem.rollout.composing import TextPrompt
 from jaxmem.rollout.extraction import Extractor
 from jaxmem.rollout.grammar import pair_grammar
 from jaxmem.rollout.managing import Manager, make_manager
 from jaxmem.sampling.constraints import StopAt, token_set
-from jaxmem.text.template import Prompt, Template, compile_prompt
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
 
@@ -33,14 +33,14 @@ class Params(NamedTuple):
     stop: StopAt
     """Closes a sampled answer: a stop token or a line break."""
     newline: Tokens
-    summariser: Composer
-    actor: Composer
+    summariser: TextPrompt
+    actor: TextPrompt
     manager: Manager | None
     posterior: Tokens
     """Follows a question in the second context of flow-guided decoding."""
 
 
-def generic_lesson(template: Template, end: Tokens, tokenizer: Tokenizer) -> Lesson:
+def generic_lesson(template: Template, end: Tokens, tokenizer: Tokenizer) -> WriteBatch:
     """The ordinary pairs that a rule is calibrated on."""
     texts = generic_pairs()
     pairs = encode_pairs(tokenizer, [(pair.question, pair.answer) for pair in texts])
@@ -49,9 +49,8 @@ def generic_lesson(template: Template, end: Tokens, tokenizer: Tokenizer) -> Les
 
 def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> Params:
     """Tokenises the prompts and prepares the write rule, which may calibrate it on the model."""
-    vocab_size, rule = model.config.vocab_size, agent.reading.rule
+    vocab_size, rule, prompt = model.config.vocab_size, agent.reading.rule, agent.prompt
     tokenizer.require_within(vocab_size)
-    prompt = agent.prompts.read if rule is None else agent.prompts.recall
     template = compile_prompt(prompt, tokenizer, ["notes", "question"])
     require(template.slots[0] == "notes", "In a prompt, {notes} must come before {question}.")
     newline = Tokens.of(tokenizer.encode("\n"))
@@ -62,8 +61,8 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
         tokens = [*tokenizer.stop_tokens, *([] if prompt.multiline else line_breaks)]
         return StopAt(token_set(tokens, vocab_size))
 
-    def composer(prompt: Prompt, *slots: str) -> Composer:
-        return Composer(compile_prompt(prompt, tokenizer, slots), stop(prompt))
+    def composer(prompt: Prompt, *slots: str) -> TextPrompt:
+        return TextPrompt(compile_prompt(prompt, tokenizer, slots), stop(prompt))
 
     summariser = composer(agent.prompts.summarise, "task", "earlier", "span")
     actor = composer(agent.prompts.act, "notes", "actions", "task")

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmem.data.arrays import load_snapshot, save_snapshot
+from jaxmem.data.progress import Report
 from jaxmem.envs.spans import Span
-from jaxmem.host.progress import Report
-from jaxmem.host.snapshots import load_snapshot, save_snapshot
+from jaxmem.models.mesh import filling, off_the_mesh
 from jaxmem.models.sharding import mesh_of, over_mesh
-from jaxmem.parallel.mesh import filling, off_the_mesh
 from jaxmem.rollout import episode
-from jaxmem.rollout.agents import Reading
+from jaxmem.rollout.agents import ReadConfig
 from jaxmem.rollout.episode import State, Step
 from jaxmem.rollout.params import Params
 from jaxmem.settings import describe
@@ -26,7 +26,7 @@ from jaxmem.settings import describe
 class Scan(NamedTuple):
     """An episode that is ready to run."""
 
-    reading: Reading
+    reading: ReadConfig
     start: State
     segments: Sequence[Any]
     spans: Sequence[Span]
@@ -46,7 +46,7 @@ class Progress(NamedTuple):
         return Progress(later.state, steps, np.asarray(self.seconds + later.seconds))
 
 
-def describe_reading(reading: Reading) -> Any:
+def describe_reading(reading: ReadConfig) -> Any:
     """All that its result depends on. A batch's size and the place of a file do not count."""
     described = describe(reading)
     for part, key in (("extraction", "batch"), ("rule", "learned")):
@@ -55,7 +55,7 @@ def describe_reading(reading: Reading) -> Any:
     return described
 
 
-def describe_scan(reading: Reading, inputs: object, start: State) -> str:
+def describe_scan(reading: ReadConfig, inputs: object, start: State) -> str:
     """In words that are the same in another process."""
     key = jax.random.key_data(start.key).tolist()
     return repr((describe_reading(reading), inputs, start.task.to_lists(), key))
@@ -113,12 +113,12 @@ def _resumed(params: Params, scan: Scan) -> Progress:
 
 
 def _advance(
-    reading: Reading, params: Params, inputs: list[tuple[State, Any]], size: int
+    reading: ReadConfig, params: Params, inputs: list[tuple[State, Any]], size: int
 ) -> list[tuple[State, Step]]:
     if (mesh := mesh_of(params.model)) is None and size == 1:
         return [episode.read(reading, params, *inputs[0])]
     full = inputs + inputs[:1] * (filling(mesh, size) - len(inputs))  # one shape to compile
-    states, segments = jax.tree.map(lambda *xs: jnp.stack(_widened(xs)), *full)
+    states, segments = jax.tree.map(lambda *xs: jnp.stack(_widened(xs, 0)), *full)
     states, steps = read_group(reading, mesh, params, states, segments)
     leaves, structure = jax.tree.flatten((off_the_mesh(states), jax.device_get(steps)))
     return [jax.tree.unflatten(structure, each) for each in zip(*leaves, strict=True)][
@@ -128,20 +128,21 @@ def _advance(
 
 @partial(jax.jit, static_argnames=("reading", "mesh"))
 def read_group(
-    reading: Reading, mesh: Mesh | None, params: Params, states: State, segments: Any
+    reading: ReadConfig, mesh: Mesh | None, params: Params, states: State, segments: Any
 ) -> tuple[State, Step]:
     return over_mesh(partial(episode.read, reading), mesh, params, states, segments)
 
 
 def _appended(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    return np.concatenate(_widened([old, new]) if old.ndim > 1 else [old, new])
+    return np.concatenate(_widened([old, new], 1))
 
 
-def _widened(arrays: Sequence[Any]) -> list[Any]:
-    """Pads the last axis: questions and cues differ in length, and so do their prompts."""
+def _widened(arrays: Sequence[Any], first: int) -> list[Any]:
+    """Pads the axes from `first` on: questions, cues and ready pairs differ in size."""
+    largest = np.array([x.shape[first:] for x in arrays]).max(0)
 
     def padded(x: Any) -> Any:
-        missing = max(other.shape[-1] for other in arrays) - x.shape[-1] if x.ndim else 0
-        return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
+        missing = [(0, int(n)) for n in largest - x.shape[first:]]
+        return np.pad(x, [(0, 0)] * first + missing) if np.any(missing) else x
 
     return list(map(padded, arrays))

@@ -1,7 +1,7 @@
 """The text edge of an episode: turns go in, answers come out, with progress and resuming."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,34 +12,35 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxmem.batching import bucket, in_batches
+from jaxmem.batching import bucket, in_batches, take
 from jaxmem.data.episodes import Task, Turn
+from jaxmem.data.progress import Report, silent, within
 from jaxmem.envs.host import HostEnvironment, cue_segments
 from jaxmem.envs.spans import Span, cut_spans, ready_pairs
-from jaxmem.envs.stream import stream_segments
+from jaxmem.envs.stream import StreamShape, stream_segments
 from jaxmem.errors import require
-from jaxmem.host.progress import Report, silent, within
-from jaxmem.memory.rows import Lesson, Pairs, encode_pairs, make_lesson
-from jaxmem.memory.rule import MemoryState
+from jaxmem.memory.rows import Pairs, WriteBatch, encode_pairs, make_lesson
+from jaxmem.memory.rule import MemoryState, WriteReport
 from jaxmem.models.decoder import Decoder
+from jaxmem.models.mesh import filling, rows_of
 from jaxmem.models.sharding import mesh_of, over_mesh
-from jaxmem.parallel.mesh import filling, rows_of
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout import episode
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import State, Step
-from jaxmem.rollout.evidence import Evidence, Note
+from jaxmem.rollout.evidence import EvidenceIndex, recalling
 from jaxmem.rollout.extraction import Action
-from jaxmem.rollout.notes import managed_notes, pair_notes, pairs_by_span
+from jaxmem.rollout.notes import Note, managed_notes, pair_notes, pairs_by_span, with_corrections
 from jaxmem.rollout.params import Params, prepare
+from jaxmem.rollout.prompts import with_notes
 from jaxmem.rollout.scanning import Progress, Scan, describe_scan, run_scans
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Recollection:
+class ReadResult:
     """What an agent has after reading."""
 
     turns: Sequence[Turn]
@@ -73,7 +74,7 @@ class Answer(NamedTuple):
     """The turns that the evidence is from."""
 
 
-class Posed(NamedTuple):
+class QuestionBatch(NamedTuple):
     """Questions with their evidence, ready for `episode.answer`."""
 
     state: State
@@ -107,7 +108,7 @@ class TextAgent:
         pairs: Pairs | None = None,
         snapshot: str | Path | None = None,
         report: Report = silent,
-    ) -> Recollection:
+    ) -> ReadResult:
         """Reads the turns into an empty memory, a segment at a time.
 
         Args:
@@ -128,7 +129,7 @@ class TextAgent:
         question: str | None = None,
         snapshot: str | Path | None = None,
         report: Report = silent,
-    ) -> Recollection:
+    ) -> ReadResult:
         """As `read`, but the agent takes an action at each step, and reads the tool's reply."""
         scan = self.scan(task, key, question, snapshot)
         [end] = run_scans(self.params, [scan], 1, report)
@@ -158,7 +159,8 @@ class TextAgent:
         spans = cut_spans(source, self.tokenizer, reading.shape)
         if pairs is None and reading.extraction and any(span.pairs for span in spans):
             require(all(turn.pair for turn in source), "Give every turn a ready pair, or none.")
-            pairs = ready_pairs(spans, self.tokenizer)
+            given = (Note(*p, n, span.time) for n, span in enumerate(spans) for p in span.pairs)
+            pairs = self.ready_pairs(given, len(spans))
         require(
             pairs is None or len(pairs.sources) == len(spans),
             "The ready pairs come from other turns, or from another span_tokens.",
@@ -168,10 +170,26 @@ class TextAgent:
         state = episode.start(reading, self.params, segments[0], key, shown)
         return Scan(reading, state, segments, spans, describe_scan(reading, spans, state), snapshot)
 
+    def ready_pairs(self, notes: Iterable[Note], spans: int, per_span: int = 1) -> Pairs:
+        """Notes as the table of pairs that `read` takes, with their corrections."""
+        by_span: list[list[tuple[str, str]]] = [[] for _ in range(spans)]
+        for note in with_corrections(notes):
+            by_span[note.span].append((note.question, note.answer))
+        return ready_pairs(by_span, self.tokenizer, not self.agent.chats, (per_span, 16, 16))
+
+    def write(self, memory: MemoryState | None, pairs: Pairs) -> tuple[MemoryState, WriteReport]:
+        """Goes on from `memory`, or from Δ = 0, with an episode of one span and its ready pairs."""
+        reading = replace(self.agent.reading, shape=StreamShape(1, 1), segment_steps=2)
+        [segment] = stream_segments([[0]], reading.shape, reading.segment_steps, pairs)
+        state = episode.start(reading, self.params, segment, jax.random.key(0))
+        state = state._replace(memory=memory or state.memory)
+        state, steps = episode.read(reading, self.params, state, segment)
+        return state.memory, take(jax.device_get(steps.write), -1)
+
     def _environment(self, task: Task) -> HostEnvironment:
         return HostEnvironment(task.tool, self.tokenizer, self.agent.reading.shape)
 
-    def recollect(self, source: Sequence[Turn] | Task, scan: Scan, end: Progress) -> Recollection:
+    def recollect(self, source: Sequence[Turn] | Task, scan: Scan, end: Progress) -> ReadResult:
         """What `run_scans` gave, as text."""
         actions: Sequence[str] = ()
         if isinstance(source, Task):
@@ -189,10 +207,10 @@ class TextAgent:
         kept = end.state.earlier.to_lists()[0] if self.agent.reading.summary else []
         summary = self.tokenizer.decode(kept).strip()
         seconds = float(end.seconds)
-        return Recollection(turns, end.state, steps, table, notes, seconds, actions, summary, spans)
+        return ReadResult(turns, end.state, steps, table, notes, seconds, actions, summary, spans)
 
     def ask(
-        self, recollection: Recollection, questions: Sequence[str | Query], report: Report = silent
+        self, recollection: ReadResult, questions: Sequence[str | Query], report: Report = silent
     ) -> list[Answer]:
         posed = self.pose(recollection, questions, report)
         replies = self._answer(posed.state, posed.questions, posed.notes, report)
@@ -200,8 +218,8 @@ class TextAgent:
         return [Answer(text, lines, length, sources) for (text, length), lines, sources in each]
 
     def pose(
-        self, recollection: Recollection, questions: Sequence[str | Query], report: Report = silent
-    ) -> Posed:
+        self, recollection: ReadResult, questions: Sequence[str | Query], report: Report = silent
+    ) -> QuestionBatch:
         """All that `ask` does on the host before it decodes."""
         agent, tokenizer = self.agent, self.tokenizer
         require(not isinstance(questions, str | Query), "Pass a list of questions, not one.")
@@ -210,23 +228,26 @@ class TextAgent:
         state, recalled = recollection.state, [""] * len(queries)
         if agent.evidence and state.memory.fast_weights:
             # Δ is written for bare questions and misfires behind notes, so θ₀ alone reads those.
-            alone = replace(self, agent=replace(agent, name="weights", evidence=()))
-            answers = alone.ask(recollection, queries, within("from the weights", report))
+            alone = replace(agent, answering=recalling(agent.answering), evidence=())
+            progress = within("from the weights", report)
+            answers = replace(self, agent=alone).ask(recollection, queries, progress)
             state, recalled = state._replace(memory=MemoryState({})), [a.text for a in answers]
 
-        evidence = Evidence(agent, tokenizer, recollection.turns, recollection.notes)
+        evidence = EvidenceIndex(agent, tokenizer, recollection.turns, recollection.notes)
         found = [evidence.find(q.text, r, q.gold) for q, r in zip(queries, recalled, strict=True)]
         bare = state.memory.fast_weights and not agent.shows_context
         prefaces = [[f"{q.preface}\n"] * bool(q.preface and not bare) for q in queries]
-        notes = [
-            [token for line in lines + preface for token in tokenizer.encode(line)]
-            for lines, preface in zip(found, prefaces, strict=True)
-        ]
-        asked = [
-            self.params.template.encode(tokenizer, "question", q.text.strip()) for q in queries
-        ]
+        notes, asked = [], []
+        for query, lines, preface in zip(queries, found, prefaces, strict=True):
+            question = self.params.template.encode(tokenizer, "question", query.text.strip())
+            before = [token for line in lines + preface for token in tokenizer.encode(line)]
+            if agent.chats:  # a message is tokenised whole
+                message = tokenizer.encode(with_notes(lines + preface, query.text))
+                before, question = message[: -len(question)], message[-len(question) :]
+            notes.append(before)
+            asked.append(question)
         sources, cited = list(map(evidence.sources, found)), list(map(evidence.notes, found))
-        return Posed(state, asked, notes, found, sources, cited)
+        return QuestionBatch(state, asked, notes, found, sources, cited)
 
     def _answer(
         self, state: State, asked: list[list[int]], notes: list[list[int]], report: Report
@@ -264,10 +285,10 @@ class TextAgent:
         self._warn_if_too_long(max((length for _, length in replies), default=0))
         return replies
 
-    def lesson(self, pairs: Sequence[tuple[str, str]]) -> Lesson:
+    def lesson(self, pairs: Sequence[tuple[str, str]]) -> WriteBatch:
         """(question, answer) strings as rows under this agent's prompt, to write or to quiz on."""
         require(bool(pairs), "A lesson needs at least one pair.")
-        encoded = encode_pairs(self.tokenizer, pairs)
+        encoded = encode_pairs(self.tokenizer, pairs, not self.agent.chats)
         return make_lesson(self.params.template, self.params.end, encoded)
 
     def _task(self, question: str | None) -> Tokens | None:

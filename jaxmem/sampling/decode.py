@@ -1,4 +1,4 @@
-"""Batched prefill, then KV-cached decoding in a `while_loop`."""
+"""One step of KV-cached decoding, and `generate`, which runs it in a `while_loop`."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+from einops import rearrange
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import in_any, take
@@ -27,12 +28,62 @@ class Generation(NamedTuple):
     """Where the model had a choice: the tokens that a policy gradient should reach."""
 
 
-class _Decoding(NamedTuple):
+class Policy(NamedTuple):
+    """All that decides a row's next token, besides the tokens before it."""
+
+    model: Decoder
+    fast_weights: FastWeights
+    keys: Array
+    """One for each row."""
+    constraint: Constraint
+    sampler: Sampler = GREEDY
+    prefix: Cache | None = None
+    guide: Guide | None = None
+
+
+class DecodeState(NamedTuple):
     step: Int[Array, ""]
-    cache: Cache
+    """Tokens drawn so far."""
+    cache: Cache | None
     states: Any
+    """The constraint's, for each row."""
     active: Bool[Array, "rows"]
-    output: Generation
+
+    @classmethod
+    def start(
+        cls, constraint: Constraint, prompts: Tokens, cache: Cache | None = None
+    ) -> "DecodeState":
+        return cls(jnp.int32(0), cache, jax.vmap(constraint.start)(prompts), prompts.mask.any(1))
+
+
+def decode_step(
+    policy: Policy, state: DecodeState, tokens: Tokens, start: Int[Array, ""] | int
+) -> tuple[DecodeState, Generation]:
+    """Reads `tokens` into the cache from the slot `start`, and draws one more for each row.
+
+    With a guide, the rows of `tokens` are followed by the same rows in the guide's context.
+    """
+    model, fast_weights, keys, constraint, sampler, prefix, guide = policy
+
+    def choose(key: Array, logits: Array, at: Any) -> tuple[Array, Array, Array]:
+        allowed = constraint.allowed(at)
+        prior, *posterior = jnp.where(allowed, logits, -jnp.inf)
+        if guide is not None:
+            return *guided_token(prior, posterior[0], guide.top_p), allowed.sum() > 1
+        return *sampler.draw(jax.random.fold_in(key, state.step), prior), allowed.sum() > 1
+
+    after = forward(model, tokens, fast_weights, prefix=prefix, cache=state.cache, start=start)
+    hidden = after.hidden[:, 0]
+    if tokens.width > 1:
+        last = jnp.where(tokens.mask, jnp.arange(tokens.width), 0).max(1)
+        hidden = after.hidden[jnp.arange(len(last)), last]
+    logits = rearrange(model.unembed_step(hidden), "(contexts r) v -> r contexts v", r=len(keys))
+    ids, log_probs, chosen = jax.vmap(choose)(keys, logits, state.states)
+    drawn = Generation(Tokens(ids, state.active), log_probs, chosen)
+    drawn = jax.tree.map(lambda x: jnp.where(state.active, x, jnp.zeros_like(x)), drawn)
+    states = jax.vmap(constraint.advance)(state.states, ids)
+    active = state.active & ~jax.vmap(constraint.finished)(states)
+    return DecodeState(state.step + 1, after.cache, states, active), drawn
 
 
 @jax.jit
@@ -68,52 +119,30 @@ def generate(
     """
     chex.assert_rank(prompts.ids, 2)
     model, delta, prefix = jax.lax.stop_gradient((model, fast_weights or {}, prefix))
-    rows = jnp.arange(len(prompts.ids))
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
+    rows = jnp.arange(len(prompts.ids))
     keys = key if key.ndim else jax.vmap(partial(jax.random.fold_in, key))(rows)
+    policy = Policy(model, delta, keys, constraint, sampler, prefix, guide)
     contexts = [prompts] if guide is None else [prompts, guide.prompts]
 
-    def choose(key: Array, logits: Array, state: Any, step: Array) -> tuple[Array, Array, Array]:
-        allowed = constraint.allowed(state)
-        prior, *posterior = jnp.where(allowed, logits, -jnp.inf)
-        if guide is not None:
-            return *guided_token(prior, posterior[0], guide.top_p), allowed.sum() > 1
-        return *sampler.draw(jax.random.fold_in(key, step), prior), allowed.sum() > 1
-
-    def emit(c: _Decoding, hidden: Float[Array, "contexts*rows width"]) -> _Decoding:
-        logits = model.unembed_step(hidden).reshape(len(contexts), len(rows), -1)
-        ids, log_probs, chosen = jax.vmap(choose, (0, 1, 0, None))(keys, logits, c.states, c.step)
-        new = Generation(Tokens(ids, c.active), log_probs, chosen)
-        new = jax.tree.map(lambda x: jnp.where(c.active, x, jnp.zeros_like(x)), new)
-        output = jax.tree.map(lambda all_, x: all_.at[:, c.step].set(x), c.output, new)
-        states = jax.vmap(constraint.advance)(c.states, ids)
-        active = c.active & ~jax.vmap(constraint.finished)(states)
-        return _Decoding(c.step + 1, c.cache, states, active, output)
-
-    def decode(c: _Decoding) -> _Decoding:
+    def decode(carry: tuple[DecodeState, Generation]) -> tuple[DecodeState, Generation]:
+        state, output = carry
+        step = state.step
         fed = jax.tree.map(
-            lambda x: jnp.tile(x[:, c.step - 1, None], (len(contexts), 1)), c.output.tokens
+            lambda x: jnp.tile(x[:, step - 1, None], (len(contexts), 1)), output.tokens
         )
-        start = prompts.width + c.step - 1
-        after = forward(model, fed, delta, prefix=prefix, cache=c.cache, start=start)
-        return emit(c._replace(cache=after.cache), after.hidden[:, 0])
+        state, drawn = decode_step(policy, state, fed, prompts.width + step - 1)
+        return state, jax.tree.map(lambda all_, x: all_.at[:, step].set(x), output, drawn)
 
-    def unfinished(c: _Decoding) -> Array:
+    def unfinished(carry: tuple[DecodeState, Generation]) -> Array:
         # With a condition of its own for each episode, `vmap` would copy the cache at every step.
-        return (c.step < max_tokens) & in_any(c.active.any())
+        state, _ = carry
+        return (state.step < max_tokens) & in_any(state.active.any())
 
     shown = jax.tree.map(lambda *xs: jnp.concatenate(xs), *contexts)
-    read = forward(model, shown, delta, prefix=prefix)
-    last = jnp.where(shown.mask, jnp.arange(prompts.width), 0).max(1)
-    nothing = Tokens.empty(len(rows), max_tokens)
-    log_probs = nothing.ids.astype(jnp.promote_types(read.hidden.dtype, jnp.float32))
-    first = _Decoding(
-        step=jnp.array(0),
-        cache=read.cache.grow(max_tokens),
-        states=jax.vmap(constraint.start)(prompts),
-        active=prompts.mask.any(1),
-        output=Generation(nothing, log_probs, nothing.mask),
-    )
-    first = emit(first, read.hidden[jnp.arange(len(last)), last])
-    return jax.lax.while_loop(unfinished, decode, first).output
+    state, first = decode_step(policy, DecodeState.start(constraint, prompts), shown, 0)
+    assert state.cache is not None
+    state = state._replace(cache=state.cache.grow(max_tokens))
+    output = jax.tree.map(lambda x: jnp.pad(x[:, None], [(0, 0), (0, max_tokens - 1)]), first)
+    return jax.lax.while_loop(unfinished, decode, (state, output))[1]

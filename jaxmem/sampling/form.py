@@ -14,8 +14,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from jaxmem.errors import require
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.sampling.constraints import token_set
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
 _END, _START = 0, 1
@@ -32,7 +32,7 @@ class Option(NamedTuple):
 Lines = Sequence[Sequence[Option]]
 
 
-class _Place(NamedTuple):
+class _FormState(NamedTuple):
     node: Int[Array, ""]
     length: Int[Array, ""]
     """Of the free text so far."""
@@ -55,10 +55,10 @@ class Form(struct.PyTreeNode):
     longest: int = struct.field(pytree_node=False)
     """With so many tokens, no form is ever cut off."""
 
-    def start(self, prompt: Tokens) -> _Place:
-        return _Place(jnp.int32(_START), jnp.int32(0), jnp.bool_(False))
+    def start(self, prompt: Tokens) -> _FormState:
+        return _FormState(jnp.int32(_START), jnp.int32(0), jnp.bool_(False))
 
-    def allowed(self, at: _Place) -> Bool[Array, "vocab"]:
+    def allowed(self, at: _FormState) -> Bool[Array, "vocab"]:
         room = self.room[at.node]
         onward = jnp.zeros_like(self.text).at[self.edges[at.node]].set(True, mode="drop")
         # Most tokenizers spell the space before a number as a token of its own.
@@ -66,13 +66,13 @@ class Form(struct.PyTreeNode):
         free = self.text & (at.length < room) & (may_be_blank | ~self.blank)
         return free | onward & (at.begun | (room == 0))
 
-    def advance(self, at: _Place, token: Int[Array, ""]) -> _Place:
+    def advance(self, at: _FormState, token: Int[Array, ""]) -> _FormState:
         taken = self.edges[at.node] == token
         node = jnp.where(taken.any(), self.targets[at.node, taken.argmax()], at.node)
         begun = ~taken.any() & (at.begun | ~self.blank[token])
-        return _Place(node, jnp.where(taken.any(), 0, at.length + 1), begun)
+        return _FormState(node, jnp.where(taken.any(), 0, at.length + 1), begun)
 
-    def finished(self, at: _Place) -> Bool[Array, ""]:
+    def finished(self, at: _FormState) -> Bool[Array, ""]:
         return at.node == _END
 
     def parse(self, tokens: Tokens) -> tuple[Int[Array, "lines"], Tokens]:

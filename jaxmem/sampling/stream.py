@@ -1,10 +1,12 @@
-"""Decoding that hands over each token as it comes, for several users with a Δ each.
+"""`decode_step` in a loop on the host, which hands over each token as it comes.
 
 The cache has a fixed size and prompts go in by chunks, so their length costs no compilation.
+Several users decode together, each under their own Δ.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +16,10 @@ from jaxtyping import Array, Int
 from jaxmem.models.attention import KV
 from jaxmem.models.decoder import Decoder, Run
 from jaxmem.models.fast_weights import FastWeights
-from jaxmem.models.forward import Cache, forward
+from jaxmem.models.forward import Cache
 from jaxmem.models.layers import LayerCache
+from jaxmem.sampling.constraints import StopAt, token_set
+from jaxmem.sampling.decode import DecodeState, Generation, Policy, decode_step
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.tokens import Tokens
 
@@ -34,27 +38,14 @@ def _empty_cache(model: Decoder, delta: FastWeights, users: int, rows: int, slot
     return Cache(runs, jnp.zeros((users, rows, slots), bool))
 
 
-@partial(jax.jit, donate_argnames="cache")
-def _feed(
-    model: Decoder,
-    sampler: Sampler,
-    start: Int[Array, ""],
-    fast_weights: FastWeights,
-    cache: Cache,
-    tokens: Tokens,
-    seeds: Int[Array, "users rows"],
-) -> tuple[Int[Array, "users rows"], Cache]:
-    """Puts `tokens` in the cache from the slot `start`, and draws the token after them."""
+@partial(jax.jit, donate_argnames="state")
+def _step_of_users(
+    policy: Policy, state: DecodeState, tokens: Tokens, start: Int[Array, ""]
+) -> tuple[DecodeState, Generation]:
+    def one(delta: FastWeights, keys: Array, state: DecodeState, tokens: Tokens) -> Any:
+        return decode_step(policy._replace(fast_weights=delta, keys=keys), state, tokens, start)
 
-    def draw(seed: Array, position: Array, logits: Array) -> Array:
-        return sampler.draw(jax.random.fold_in(jax.random.key(seed), position), logits)[0]
-
-    def user(delta: FastWeights, cache: Cache, tokens: Tokens, seeds: Array) -> tuple[Array, Cache]:
-        after = forward(model, tokens, delta, cache=cache, start=start)
-        logits = model.unembed(after.hidden[:, -1])
-        return jax.vmap(draw)(seeds, after.cache.mask.sum(1), logits), after.cache
-
-    return jax.vmap(user)(fast_weights, cache, tokens, seeds)
+    return jax.vmap(one)(policy.fast_weights, policy.keys, state, tokens)
 
 
 def stream_tokens(
@@ -81,21 +72,28 @@ def stream_tokens(
     mask = np.arange(width) >= width - lengths[..., None]  # every prompt ends in the last column
     ids = np.zeros(mask.shape, np.int32)
     ids[mask] = [token for rows in prompts for row in rows for token in row]
-    cache = _empty_cache(model, fast_weights, len(prompts), len(prompts[0]), context + _CHUNK)
+    stop = StopAt(token_set(stops, model.config.vocab_size))
+    keys = jax.vmap(jax.vmap(jax.random.key))(seeds)
+    policy = Policy(model, fast_weights, keys, stop, sampler)
+    users, rows = lengths.shape
+    cache: Cache | None = _empty_cache(model, fast_weights, users, rows, context + _CHUNK)
 
-    def feed(start: int, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        nonlocal cache
+    def feed(state: DecodeState, ids: np.ndarray, mask: np.ndarray, start: int) -> Any:
         tokens = Tokens(jnp.asarray(ids), jnp.asarray(mask))
-        drawn, cache = _feed(model, sampler, start, fast_weights, cache, tokens, seeds)
-        return np.asarray(drawn)
+        state, drawn = _step_of_users(policy, state, tokens, start)
+        return state, np.asarray(drawn.tokens.ids), np.array(state.active)
 
-    for start in range(0, width, _CHUNK):
-        drawn = feed(start, ids[..., start : start + _CHUNK], mask[..., start : start + _CHUNK])
-    active = lengths > 0
+    for start in range(0, width, _CHUNK):  # of what is drawn here, only the last is kept
+        last = Tokens(jnp.asarray(ids[..., -1:]), jnp.asarray(mask[..., -1:]))
+        state = jax.vmap(partial(DecodeState.start, stop))(last)._replace(cache=cache)
+        chunk = np.s_[..., start : start + _CHUNK]
+        state, drawn, active = feed(state, ids[chunk], mask[chunk], start)
+        cache = state.cache
     for step in range(max_tokens if width else 0):
         if step:
-            drawn = feed(width + step - 1, drawn[..., None], active[..., None])
-        active = active & ~np.isin(drawn, stops)
+            state, drawn, active = feed(
+                state, drawn[..., None], active[..., None], width + step - 1
+            )
         if not active.any():
             return
         yield np.where(active, drawn, -1)

@@ -13,7 +13,7 @@ from jaxmem.training.config import Training
 from jaxmem.training.objective import Arrays
 
 
-class Base(struct.PyTreeNode):
+class BaseModel(struct.PyTreeNode):
     model: Decoder
     """As it starts, in the type that products are computed in."""
     adapter: Adapter = struct.field(pytree_node=False)
@@ -33,7 +33,7 @@ def narrowed(arrays: Arrays, dtype: DTypeLike) -> Arrays:
     return arrays | jax.tree.map(lambda x: x.astype(dtype), weights)
 
 
-def make_base(config: Training, master: Decoder) -> Base:
+def make_base(config: Training, master: Decoder) -> BaseModel:
     require(
         not (config.learn.model and master.config.experts),
         "learn.model cannot train a mixture of experts: nothing would keep their loads even. "
@@ -42,7 +42,7 @@ def make_base(config: Training, master: Decoder) -> Base:
     model = narrowed({"model": master}, resolve_dtype(config.dtype))["model"]
     if config.learn.adapter:  # or every step would copy a scanned model to cut it there
         model = model.cut_at(config.adapter.first_layer(model))
-    return Base(model, config.adapter)
+    return BaseModel(model, config.adapter)
 
 
 def starting_arrays(config: Training, master: Decoder, key: Array) -> tuple[Arrays, Arrays]:

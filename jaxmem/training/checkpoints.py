@@ -8,9 +8,9 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from jaxmem.data.arrays import named_leaves
 from jaxmem.errors import InputError
-from jaxmem.host.snapshots import named_leaves
-from jaxmem.parallel.processes import reached_all
+from jaxmem.models.processes import reached_all
 from jaxmem.training.update import TrainState
 
 

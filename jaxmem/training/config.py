@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from jaxmem.data.episodes import Question
+from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.errors import require, require_positive
-from jaxmem.host.hub import DEFAULT_MODEL
+from jaxmem.evaluation.settings import Settings
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.adapter import Adapter
-from jaxmem.rollout.agents import Settings
 from jaxmem.rollout.replay import KINDS, Kind
 from jaxmem.settings import NOWHERE, Location
 from jaxmem.training.credit.settings import CreditSettings

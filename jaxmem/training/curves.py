@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxmem.host.files import write_bytes
+from jaxmem.data.files import write_bytes
 
 Lines = Sequence[Mapping[str, Any]]
 _SHOWN = (

@@ -9,9 +9,9 @@ import jax
 from jaxmem.data.episodes import Episode, Turn
 from jaxmem.data.examples import Example, read_rated_turns, scored_reply
 from jaxmem.errors import require
-from jaxmem.text import roles
 from jaxmem.training.config import Training
 from jaxmem.training.scorer import load_scorer
+from jaxmem.users import roles
 from jaxmem.users.meeting import Meeting
 from jaxmem.users.role_play import AsUser, Rubric, reversed_turns, seen_as, user_context
 from jaxmem.users.scene import Cast, Scenario
@@ -48,7 +48,7 @@ def rated_turns(path: Path) -> list[Example]:
     """For `rubric`, laid out as the scorer will be shown a simulator's turns."""
     return [
         {"replies": [scored_reply(user_context(profile, seen_as("user", turns)), said, scores)]}
-        for profile, turns, said, scores in read_rated_turns(path)
+        for profile, turns, said, scores in read_rated_turns(path, roles.RUBRICS)
     ]
 
 

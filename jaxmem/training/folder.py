@@ -11,13 +11,13 @@ from typing import Any
 
 from etils import epath
 
+from jaxmem.data.files import exclusively, read_json_object, write_text
+from jaxmem.data.hub import local_fingerprint
 from jaxmem.errors import InputError, require
+from jaxmem.evaluation.endpoint import CONNECTION_KEYS
 from jaxmem.evaluation.run_folder import require_same_run
-from jaxmem.host.endpoint import CONNECTION_KEYS
-from jaxmem.host.files import exclusively, read_json_object, write_text
-from jaxmem.host.hub import local_fingerprint
-from jaxmem.parallel.mesh import MESH_KEYS
-from jaxmem.rollout.agents import OF_THE_RUN, Settings
+from jaxmem.evaluation.settings import OF_THE_RUN, Settings
+from jaxmem.models.mesh import MESH_KEYS
 from jaxmem.settings import TOY, identify, to_toml
 from jaxmem.training.config import Training
 

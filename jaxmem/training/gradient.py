@@ -11,22 +11,22 @@ from jaxtyping import Array, Int
 
 from jaxmem.batching import in_batches, map_rows
 from jaxmem.models.attention import at_least_float32
+from jaxmem.models.mesh import DATA, filling, local
+from jaxmem.models.processes import from_all
 from jaxmem.models.sharding import specs
-from jaxmem.parallel.mesh import DATA, filling, local
-from jaxmem.parallel.processes import from_all
 from jaxmem.training.objective import Arrays, Measure, Metrics
 
 
-class Batch(NamedTuple):
+class ShardedBatch(NamedTuple):
     rows: Any
     numbers: Int[Array, "rows"]
     """Each row's place in the step, which seeds it. A row that only fills the mesh has -1."""
 
 
-def deal(rows: Any, count: int, micro_batch: int = 1, mesh: Mesh | None = None) -> Batch:
+def deal(rows: Any, count: int, micro_batch: int = 1, mesh: Mesh | None = None) -> ShardedBatch:
     """A step's `count` rows, from those that are `my_share` of them."""
     if mesh is None:
-        return Batch(rows, jnp.arange(count))
+        return ShardedBatch(rows, jnp.arange(count))
     leaves, structure = jax.tree.flatten(jax.device_get(rows))
     mine = len(leaves[0])
     places = np.arange(filling(local(mesh), mine, micro_batch))
@@ -40,7 +40,7 @@ def deal(rows: Any, count: int, micro_batch: int = 1, mesh: Mesh | None = None) 
         return joined(np.pad(x, [(0, n) for n in missing])[places % mine])
 
     shapes = from_all(lambda: [[x.shape for x in leaves]])
-    return Batch(jax.tree.unflatten(structure, map(alike, leaves, *shapes)), joined(numbers))
+    return ShardedBatch(jax.tree.unflatten(structure, map(alike, leaves, *shapes)), joined(numbers))
 
 
 def _summed_over_data(x: Array, spec: jax.P) -> Array:
@@ -55,7 +55,7 @@ def mean_gradient(
     micro_batch: int,
     trainable: Arrays,
     frozen: Any,
-    batch: Batch,
+    batch: ShardedBatch,
     key: Array,
     mesh: Mesh | None = None,
 ) -> tuple[Arrays, Metrics]:
@@ -66,10 +66,10 @@ def mean_gradient(
         wide = jax.tree.map(at_least_float32, gradient)
         return jax.tree.map(_summed_over_data, wide, as_master) if mesh else wide
 
-    def on_a_device(shared: Any, batch: Batch) -> tuple[Arrays, Metrics]:
+    def on_a_device(shared: Any, batch: ShardedBatch) -> tuple[Arrays, Metrics]:
         trainable, frozen, key, count = shared
 
-        def share(trainable: Arrays, some: Batch) -> tuple[Array, Metrics]:
+        def share(trainable: Arrays, some: ShardedBatch) -> tuple[Array, Metrics]:
             def one(example: Any, number: Array) -> Metrics:
                 return measure(trainable, frozen, example, jax.random.fold_in(key, number))
 
@@ -77,7 +77,7 @@ def mean_gradient(
             shares = jax.tree.map(lambda x: x.sum(where=some.numbers >= 0) / count, metrics)
             return shares["loss"], shares
 
-        def add(total: Arrays, some: Batch) -> tuple[Arrays, Metrics]:
+        def add(total: Arrays, some: ShardedBatch) -> tuple[Arrays, Metrics]:
             gradient, shares = jax.grad(share, has_aux=True)(trainable, some)
             return jax.tree.map(jnp.add, total, summed(gradient)), shares
 

@@ -14,29 +14,29 @@ from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
 from jaxmem.data.episodes import Episode, Question
-from jaxmem.evaluation.entrants import Entrant
-from jaxmem.evaluation.panel import Material
-from jaxmem.evaluation.rows import joined_reply, material_for
-from jaxmem.host.progress import silent
+from jaxmem.data.progress import silent
+from jaxmem.evaluation.agent_specs import AgentSpec
+from jaxmem.evaluation.episode_runner import EpisodeInputs
+from jaxmem.evaluation.rows import inputs_for, joined_reply
+from jaxmem.models.mesh import filling, rows_of
 from jaxmem.models.sharding import mesh_of, over_mesh
-from jaxmem.parallel.mesh import filling, rows_of
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
-from jaxmem.rollout.conversing import converse
 from jaxmem.rollout.episode import State, Step, Trajectory, answer, answer_prefix
-from jaxmem.rollout.evidence import Note
 from jaxmem.rollout.extraction import Action
-from jaxmem.rollout.notes import chunks_of
+from jaxmem.rollout.notes import Note, chunks_of
 from jaxmem.rollout.params import Params
+from jaxmem.rollout.prompts import with_notes
 from jaxmem.rollout.scanning import Progress, run_scans
-from jaxmem.rollout.text_io import Posed, Query, Recollection, TextAgent
+from jaxmem.rollout.text_io import Query, QuestionBatch, ReadResult, TextAgent
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
 from jaxmem.training.config import Training
+from jaxmem.users.conversing import converse
 from jaxmem.users.scene import Cast, Result, Scenario
 
 
-class Room(NamedTuple):
+class PaddingSpec(NamedTuple):
     """The shape of an episode's questions. One serves a whole run, which then compiles once."""
 
     questions: int
@@ -49,15 +49,15 @@ class Room(NamedTuple):
         return max(lengths) <= self.tokens and preface <= self.notes
 
 
-Quiz = Callable[[Sequence[str]], Sequence[Question]]
+QuizSource = Callable[[Sequence[str]], Sequence[Question]]
 """From the texts of the spans that a write read, to questions on them."""
 
 
-class Played(NamedTuple):
+class PlayedEpisode(NamedTuple):
     episode: Episode
     trajectory: Trajectory
     """On the host, without the steps in which nothing was sampled or written."""
-    known: Recollection
+    known: ReadResult
     """Without its state, so that no Δ is kept."""
     replies: Sequence[str] = ()
     cited: Sequence[Sequence[Note]] = ()
@@ -69,14 +69,16 @@ class Played(NamedTuple):
     """These two are a dialogue's."""
 
 
-class Asked(NamedTuple):
+class AnswerBatch(NamedTuple):
     answers: Action
     prefix: Tokens
     texts: list[str]
     cited: list[list[Note]]
 
 
-def room_for(agent: Agent, tokenizer: Tokenizer, episodes: Sequence[Episode], most: int) -> Room:
+def padding_for(
+    agent: Agent, tokenizer: Tokenizer, episodes: Sequence[Episode], most: int
+) -> PaddingSpec:
     """`most` questions of an episode are asked."""
     parts = [question.parts or (question,) for e in episodes for question in e.questions]
     count = min(max(len(e.questions) for e in episodes), most) * max(map(len, parts))
@@ -86,7 +88,10 @@ def room_for(agent: Agent, tokenizer: Tokenizer, episodes: Sequence[Episode], mo
     longest, preface = (
         max((len(tokenizer.encode(text)) for text in some), default=0) for some in (texts, prefaces)
     )
-    return Room(count, longest, preface + agent.answering.evidence_tokens * bool(agent.evidence))
+    preface += len(tokenizer.encode(with_notes(["\n"], ""))) * agent.chats
+    return PaddingSpec(
+        count, longest, preface + agent.answering.evidence_tokens * bool(agent.evidence)
+    )
 
 
 def played_together(config: Training, mesh: Mesh | None) -> int:
@@ -111,15 +116,15 @@ def play(
     keys: Array,
     *,
     size: int,
-    room: Room,
-    quiz: Quiz | None = None,
-) -> Iterator[Played]:
+    room: PaddingSpec,
+    quiz: QuizSource | None = None,
+) -> Iterator[PlayedEpisode]:
     """A rollout for each of up to `size` episodes and its key. No label reaches the agent."""
-    materials = [material_for(Entrant(reader.agent), episode) for episode in episodes]
+    all_inputs = [inputs_for(AgentSpec(reader.agent), episode) for episode in episodes]
     quizzes: list[list[Any]] = [[] for _ in episodes]
     watch = quiz and partial(_take_quizzes, reader, quiz, size, room, quizzes)
-    known = _read(reader, materials, keys, size, watch)
-    queries = [[query for _, parts in m.questions for query in parts] for m in materials]
+    known = _read(reader, all_inputs, keys, size, watch)
+    queries = [[query for _, parts in m.questions for query in parts] for m in all_inputs]
     each = ask_together(reader, known, queries, size, room)
     for episode, had, asked, taken in zip(episodes, known, each, quizzes, strict=True):
         trajectory = Trajectory(_without_idle(had.steps), asked.answers, asked.prefix)
@@ -130,7 +135,7 @@ def play(
         cited = asked.cited
         if not reader.agent.evidence:
             cited = [[n for n in had.notes if n.answer == text] for text in asked.texts]
-        yield Played(episode, trajectory, _stateless(had), replies, cited, taken)
+        yield PlayedEpisode(episode, trajectory, _stateless(had), replies, cited, taken)
 
 
 def play_dialogues(
@@ -141,34 +146,36 @@ def play_dialogues(
     size: int,
     cast: Cast,
     scenario_of: Callable[[Episode], Scenario],
-) -> Iterator[Played]:
+) -> Iterator[PlayedEpisode]:
     conversations = converse(reader, list(map(scenario_of, episodes)), keys, cast, size)
     for episode, conversation in zip(episodes, conversations, strict=True):
         had, performance = conversation.recollection(), conversation.performance
         trajectory = Trajectory(_without_idle(had.steps), None, jax.device_get(Tokens.empty(0)))
         result, transcript = performance.result, performance.scene.transcript
-        yield Played(episode, trajectory, _stateless(had), result=result, transcript=transcript)
+        yield PlayedEpisode(
+            episode, trajectory, _stateless(had), result=result, transcript=transcript
+        )
 
 
-def _stateless(known: Recollection) -> Recollection:
+def _stateless(known: ReadResult) -> ReadResult:
     return replace(known, state=None)  # type: ignore[arg-type]
 
 
 def _read(
     reader: TextAgent,
-    materials: Sequence[Material],
+    all_inputs: Sequence[EpisodeInputs],
     keys: Array,
     size: int,
-    watch: Callable[[list[Recollection]], None] | None,
-) -> list[Recollection]:
+    watch: Callable[[list[ReadResult]], None] | None,
+) -> list[ReadResult]:
     scans: list[Any] = []
-    for n, (material, key) in enumerate(zip(materials, keys, strict=True)):
-        if n == 0 or material != materials[n - 1]:  # a group's text is tokenised once
-            scan = reader.scan(material.source, key, material.questions[0][0], None)
+    for n, (inputs, key) in enumerate(zip(all_inputs, keys, strict=True)):
+        if n == 0 or inputs != all_inputs[n - 1]:  # a group's text is tokenised once
+            scan = reader.scan(inputs.source, key, inputs.questions[0][0], None)
         scans.append(scan._replace(start=scan.start._replace(key=key)))
 
-    def recollected(ends: Sequence[Progress]) -> list[Recollection]:
-        return list(map(reader.recollect, (m.source for m in materials), scans, ends))
+    def recollected(ends: Sequence[Progress]) -> list[ReadResult]:
+        return list(map(reader.recollect, (m.source for m in all_inputs), scans, ends))
 
     def watched(now: Sequence[Progress]) -> None:
         if watch:
@@ -179,11 +186,11 @@ def _read(
 
 def _take_quizzes(
     reader: TextAgent,
-    quiz: Quiz,
+    quiz: QuizSource,
     size: int,
-    room: Room,
+    room: PaddingSpec,
     taken: list[list[Any]],
-    known: list[Recollection],
+    known: list[ReadResult],
 ) -> None:
     """Adds to `taken` for each episode that has just written. A segment is one step."""
     due: dict[int, list[Question]] = {}
@@ -201,26 +208,26 @@ def _take_quizzes(
 
 def ask_together(
     reader: TextAgent,
-    known: Sequence[Recollection],
+    known: Sequence[ReadResult],
     queries: Sequence[Sequence[Query]],
     size: int,
-    room: Room,
-) -> list[Asked]:
+    room: PaddingSpec,
+) -> list[AnswerBatch]:
     """Each recollection's own questions, under its own Δ."""
     posed, mesh = list(map(reader.pose, known, queries)), mesh_of(reader.params.model)
     each = [_arrays(p, room) for p in posed + posed[:1] * (filling(mesh, size) - len(posed))]
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *each)
     prefixes, answers = jax.device_get(answer_group(reader.agent, mesh, reader.params, *stacked))
 
-    def asked(n: int, posed: Posed) -> Asked:
+    def asked(n: int, posed: QuestionBatch) -> AnswerBatch:
         rows = take(answers.generation.tokens, n).to_lists()[: len(posed.questions)]
         texts = [reader.tokenizer.decode(ids).strip() for ids in rows]
-        return Asked(*take((answers, prefixes), n), texts, posed.cited)
+        return AnswerBatch(*take((answers, prefixes), n), texts, posed.cited)
 
     return [asked(*numbered) for numbered in enumerate(posed)]
 
 
-def _arrays(posed: Posed, room: Room) -> tuple[State, Any, Any]:
+def _arrays(posed: QuestionBatch, room: PaddingSpec) -> tuple[State, Any, Any]:
     padding: list[list[int]] = [[]] * (room.questions - len(posed.questions))
     questions = Tokens(*padded(posed.questions + padding, room.tokens))  # type: ignore[arg-type]
     notes = Tokens(*padded(posed.notes + padding, room.notes))  # type: ignore[arg-type]

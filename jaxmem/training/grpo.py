@@ -15,36 +15,34 @@ from jaxtyping import Array
 from jaxmem.batching import stack_padded
 from jaxmem.data.episodes import Episode
 from jaxmem.errors import require
+from jaxmem.evaluation.agent_specs import make_specs
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
-from jaxmem.evaluation.dialogues import make_cast
-from jaxmem.evaluation.entrants import make_entrants
 from jaxmem.evaluation.scoring import share_held
 from jaxmem.models.checkpoint import load_model
+from jaxmem.models.processes import from_all, in_all, my_share
 from jaxmem.models.sharding import mesh_of
-from jaxmem.parallel.processes import from_all, in_all, my_share
+from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.rollout.agents import Agent, seed_key
-from jaxmem.rollout.conversing import in_dialogue
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.settings import TOY
-from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
-from jaxmem.training.base import Base
+from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Reward, Training
-from jaxmem.training.credit.assigning import Assigner, make_assigner, require_fit
-from jaxmem.training.credit.quizzes import Examiner
+from jaxmem.training.credit.assigning import CreditAssigner, make_assigner, require_fit
+from jaxmem.training.credit.quizzes import QuizWriter
 from jaxmem.training.dialogues import sided
 from jaxmem.training.folder import write_settings
 from jaxmem.training.groups import (
-    Played,
+    PlayedEpisode,
+    padding_for,
     play,
     play_dialogues,
     played_together,
-    room_for,
     sampling_with,
 )
 from jaxmem.training.grpo_loss import (
-    Frozen,
+    GrpoConstants,
     Rollout,
     as_rollouts,
     measure,
@@ -52,20 +50,24 @@ from jaxmem.training.grpo_loss import (
     token_count,
     with_credit,
 )
-from jaxmem.training.objective import Arrays, Drawn, Objective
+from jaxmem.training.objective import Arrays, Objective, StepBatch
 from jaxmem.training.policy_gradient import group_advantages
 from jaxmem.training.rewards import find_reward
 from jaxmem.training.splits import Splits
 from jaxmem.training.summaries import as_text, of_writes, tally, warn_of_no_writes
+from jaxmem.users.conversing import in_dialogue
+from jaxmem.users.evaluation import make_cast
 
-_Play = Callable[..., Iterator[Played]]
+_Play = Callable[..., Iterator[PlayedEpisode]]
 """From a reader, up to `size` episodes and their keys."""
 _UNREWARDED = "No rollout of a step could be rewarded. Mend that, and run the same command again."
 
 
-def _current(frozen: Frozen, arrays: Arrays) -> Params:
+def _current(frozen: GrpoConstants, arrays: Arrays) -> Params:
     """Only an adapter has anything to compute. `jit` would copy trained weights."""
-    return (jax.jit(Frozen.current) if "adapter" in arrays else Frozen.current)(frozen, arrays)
+    return (jax.jit(GrpoConstants.current) if "adapter" in arrays else GrpoConstants.current)(
+        frozen, arrays
+    )
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:
@@ -81,13 +83,13 @@ class _Player:
     reward: Reward | None
     """A dialogue scores itself."""
     tokenizer: Tokenizer
-    frozen: Frozen
+    frozen: GrpoConstants
     questions: int
-    assigner: Assigner
+    assigner: CreditAssigner
 
     def draw(
         self, agent: Agent, play: _Play, arrays: Arrays, episodes: Sequence[Episode], key: Array
-    ) -> Drawn:
+    ) -> StepBatch:
         settings, reader = self.config.grpo, self._reader(agent, arrays)
         count, played, scores = len(episodes) * settings.group, [], []
 
@@ -125,12 +127,12 @@ class _Player:
         writes = of_writes(each)
         if writes.get("writes") == 0:
             warn_of_no_writes(settings.agent)
-        return Drawn(batch, metrics | writes, sample)
+        return StepBatch(batch, metrics | writes, sample)
 
     def _batch(
         self,
         reader: TextAgent,
-        played: Sequence[Played],
+        played: Sequence[PlayedEpisode],
         scores: Sequence[Sequence[float | None]],
         rewards: np.ndarray,
         counts: np.ndarray,
@@ -163,7 +165,7 @@ class _Player:
 
     def _play(
         self, reader: TextAgent, play: _Play, episodes: Sequence[Episode], times: int, key: Array
-    ) -> Iterator[Played]:
+    ) -> Iterator[PlayedEpisode]:
         for_questions, for_tokens = jax.random.split(key)
         seed = int(jax.random.bits(for_questions))
         sampled = [self.benchmark.sample(episode, self.questions, seed) for episode in episodes]
@@ -174,7 +176,7 @@ class _Player:
             some = mine[first : first + size]
             yield from play(reader, [repeated[n] for n in some], keys[np.array(some)], size=size)
 
-    def _scores(self, played: Played) -> list[float | None]:
+    def _scores(self, played: PlayedEpisode) -> list[float | None]:
         """Of each question, or of the dialogue."""
         if self.reward is not None:
             return list(map(self.reward, played.replies, played.episode.questions))
@@ -184,21 +186,21 @@ class _Player:
         return [played.result.score]
 
 
-def _examiner(config: Training, base: Base, tokenizer: Tokenizer) -> Examiner:
+def _examiner(config: Training, base: BaseModel, tokenizer: Tokenizer) -> QuizWriter:
     settings = config.credit.fine_mem
     if not settings.model:
-        return Examiner(config, base.model, tokenizer, settings.questions)
+        return QuizWriter(config, base.model, tokenizer, settings.questions)
     model = load_model(settings.model, config.dtype)
-    return Examiner(config, model, load_tokenizer(settings.model), settings.questions)
+    return QuizWriter(config, model, load_tokenizer(settings.model), settings.questions)
 
 
 def grpo_objective(
-    config: Training, base: Base, tokenizer: Tokenizer, splits: Splits, out: Path
+    config: Training, base: BaseModel, tokenizer: Tokenizer, splits: Splits, out: Path
 ) -> Objective:
     settings, benchmark = config.grpo, find_benchmark(config.data.benchmark)
     config = replace(config, context_spans=config.context_spans or benchmark.context_spans)
     reward = find_reward(config, benchmark, out)
-    agent = make_entrants([settings.agent], False, config)[0].agent
+    agent = make_specs([settings.agent], False, config)[0].agent
     episodes = [episode for split in splits.values() for episode in split]
     parts = {
         "extraction": agent.reading.extraction,
@@ -222,7 +224,7 @@ def grpo_objective(
         agent, params = in_dialogue(agent, params, tokenizer, form)
         in_training = held_out = partial(play_dialogues, cast=cast, scenario_of=scenario_of)
     else:
-        room, quiz = room_for(agent, tokenizer, episodes, questions), None
+        room, quiz = padding_for(agent, tokenizer, episodes, questions), None
         if "memory" in config.credit.needs:  # its quizzes come after each step, in the same room
             agent = replace(agent, reading=replace(agent.reading, segment_steps=1))
             most = config.credit.fine_mem.questions, config.extraction.question_tokens + 2
@@ -233,7 +235,7 @@ def grpo_objective(
         in_training, held_out = partial(play, room=room, quiz=quiz), partial(play, room=room)
 
     explorer = sampling_with(agent, Sampler(settings.temperature))
-    frozen = Frozen(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
+    frozen = GrpoConstants(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
     assigner = make_assigner(config, benchmark, tokenizer, episodes)
     player = _Player(config, benchmark, reward, tokenizer, frozen, questions, assigner)
 

@@ -20,7 +20,7 @@ from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import Trajectory
 from jaxmem.rollout.params import Params
 from jaxmem.rollout.replay import TARGET, actions_of, replay
-from jaxmem.training.base import Base
+from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Grpo
 from jaxmem.training.credit.base import Credit
 from jaxmem.training.credit.layout import by_kind
@@ -28,8 +28,8 @@ from jaxmem.training.objective import Arrays, Metrics
 from jaxmem.training.policy_gradient import group_advantages, token_sums, token_weights
 
 
-class Frozen(NamedTuple):
-    base: Base
+class GrpoConstants(NamedTuple):
+    base: BaseModel
     params: Params
     """The prompts. The model and the rule's parameters come from the arrays."""
 
@@ -52,7 +52,12 @@ class Rollout(NamedTuple):
 
 
 def measure(
-    agent: Agent, settings: Grpo, arrays: Arrays, frozen: Frozen, rollout: Rollout, key: Array
+    agent: Agent,
+    settings: Grpo,
+    arrays: Arrays,
+    frozen: GrpoConstants,
+    rollout: Rollout,
+    key: Array,
 ) -> Metrics:
     mode = settings.meta_gradient
     replayed = replay(

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
+from jaxmem.data.progress import Report
 from jaxmem.evaluation.scoring import bootstrap_interval
-from jaxmem.host.progress import Report
-from jaxmem.parallel.processes import from_all, from_leader, my_share
-from jaxmem.training.logs import Log
+from jaxmem.models.processes import from_all, from_leader, my_share
+from jaxmem.training.logs import MetricsLog
 from jaxmem.training.objective import Arrays, Objective
 
 
 class HeldOut:
-    def __init__(self, objective: Objective, examples: Sequence[Any], key: Array, log: Log) -> None:
+    def __init__(
+        self, objective: Objective, examples: Sequence[Any], key: Array, log: MetricsLog
+    ) -> None:
         self._objective, self._examples, self._key, self._log = objective, examples, key, log
         self._began = time.monotonic() - (log.lines[-1]["seconds"] if log.lines else 0)
 

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmem.data.files import write_text
 from jaxmem.errors import InputError
-from jaxmem.host.files import write_text
 
 
-class Log:
+class MetricsLog:
     """Lines of `{"step", ...}`. A number that is not finite is written as null."""
 
     def __init__(self, path: Path, kept_steps: int, tensorboard: bool) -> None:

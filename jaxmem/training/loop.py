@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,33 +15,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmem.data.progress import Report
 from jaxmem.errors import require
-from jaxmem.host.progress import Report
 from jaxmem.models.checkpoint import resolve_dtype
+from jaxmem.models.mesh import compiler_options, local, off_the_mesh
+from jaxmem.models.processes import from_all
 from jaxmem.models.sharding import placed
-from jaxmem.parallel.mesh import compiler_options, local, off_the_mesh
-from jaxmem.parallel.processes import from_all
 from jaxmem.training.base import narrowed
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
 from jaxmem.training.curves import plot_curves
-from jaxmem.training.datasets import batches
 from jaxmem.training.gradient import deal
 from jaxmem.training.held_out import HeldOut
-from jaxmem.training.logs import Log
+from jaxmem.training.logs import MetricsLog
 from jaxmem.training.objective import Arrays, Measure, Metrics, Objective
+from jaxmem.training.splits import Splits
 from jaxmem.training.update import TrainState, make_optimizer, update
 
 _log = logging.getLogger(__name__)
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     config: Training
     objective: Objective
-    datasets: dict[str, grain.MapDataset]
+    splits: Splits
     out: Path
     checkpoints: Checkpoints
     mesh: Mesh | None
+
+
+def batches(examples: Sequence[Any], size: int, seed: int) -> grain.DatasetIterator:
+    """Endless lists of examples, shuffled anew for each epoch. The iterator's place can be saved."""
+    in_turn = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    endless = grain.MapDataset.source(examples).shuffle(seed).repeat().to_iter_dataset(in_turn)
+    return iter(endless.batch(size, batch_fn=list))
 
 
 def update_step(config: Training, measure: Measure, mesh: Mesh | None) -> Any:
@@ -51,8 +58,10 @@ def update_step(config: Training, measure: Measure, mesh: Mesh | None) -> Any:
     return jax.jit(step, donate_argnums=0, compiler_options=compiler_options(mesh))
 
 
-def optimise(run: Run, last: int, key: jax.Array, report: Report) -> tuple[Arrays, dict[str, Any]]:
-    config, objective, datasets, out, checkpoints, mesh = run
+def optimise(
+    run: TrainingRun, last: int, key: jax.Array, report: Report
+) -> tuple[Arrays, dict[str, Any]]:
+    config, objective, splits, out, checkpoints, mesh = run
 
     def owned(tree: Any) -> Any:
         """A copy, since an update overwrites its state."""
@@ -66,7 +75,7 @@ def optimise(run: Run, last: int, key: jax.Array, report: Report) -> tuple[Array
         update_step(config, objective.measure, mesh),
         placed(objective.frozen, mesh),
     )
-    data = batches(datasets["train"], config.batch, config.seed)
+    data = batches(splits["train"], config.batch, config.seed)
     state = TrainState(*owned((objective.trainable, (), key, jnp.int32(0), objective.kept)))
     state = state._replace(
         optimizer_state=placed(make_optimizer(config).init(state.trainable), mesh, master=True)
@@ -75,12 +84,12 @@ def optimise(run: Run, last: int, key: jax.Array, report: Report) -> tuple[Array
         state = checkpoints.restore(state, data)
 
     with (
-        closing(Log(out / "metrics.jsonl", step, config.tensorboard)) as metrics,
-        closing(Log(out / "held_out.jsonl", step, config.tensorboard)) as scores,
-        closing(Log(out / "samples.jsonl", step, tensorboard=False)) as samples,
+        closing(MetricsLog(out / "metrics.jsonl", step, config.tensorboard)) as metrics,
+        closing(MetricsLog(out / "held_out.jsonl", step, config.tensorboard)) as scores,
+        closing(MetricsLog(out / "samples.jsonl", step, tensorboard=False)) as samples,
         _deferred_signals() as signals,
     ):
-        held_out = HeldOut(objective, list(datasets.get("held_out", ())), key, scores)
+        held_out = HeldOut(objective, list(splits.get("held_out", ())), key, scores)
 
         def stopping() -> bool:
             """A signal to one process stops them all, after the same step."""

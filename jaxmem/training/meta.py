@@ -17,29 +17,29 @@ from jaxmem.memory.chain import quiz, write_all
 from jaxmem.memory.learned import load_params, save_params
 from jaxmem.memory.rows import encode_pairs, make_lesson
 from jaxmem.models.fast_weights import Site
+from jaxmem.models.mesh import off_the_mesh
 from jaxmem.models.sharding import mesh_of
-from jaxmem.parallel.mesh import off_the_mesh
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import make_agent
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.settings import Location
-from jaxmem.text.tokenizer import Tokenizer
-from jaxmem.training.base import Base
+from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Training
 from jaxmem.training.folder import write_settings
 from jaxmem.training.objective import Arrays, Metrics, Objective, supervised
 from jaxmem.training.splits import Splits
-from jaxmem.training.tasks import Task, TaskEncoder
+from jaxmem.training.tasks import MetaTask, TaskEncoder
 
 
-class Frozen(NamedTuple):
-    base: Base
+class MetaConstants(NamedTuple):
+    base: BaseModel
     params: Params
     """With the rule's parameters as they start."""
     basis: dict[Site, Array]
     """If there is one, the subspace moves by basis · offset."""
 
 
-def moved(rule: Any, frozen: Frozen, offsets: Arrays) -> Any:
+def moved(rule: Any, frozen: MetaConstants, offsets: Arrays) -> Any:
     """The rule's parameters after training: a positive one is scaled, and any other shifted."""
     start = frozen.params.rule
 
@@ -54,8 +54,8 @@ def moved(rule: Any, frozen: Frozen, offsets: Arrays) -> Any:
 
 
 def _starting_point(
-    config: Training, base: Base, tokenizer: Tokenizer, examples: Sequence[Example], path: Path
-) -> Frozen:
+    config: Training, base: BaseModel, tokenizer: Tokenizer, examples: Sequence[Example], path: Path
+) -> MetaConstants:
     model = base.model
     agent, rule, basis = make_agent("weights", config), config.write_rule, {}
     writer = replace(agent, reading=replace(agent.reading, extraction=None))
@@ -72,11 +72,11 @@ def _starting_point(
     if not path.exists():
         save_params(path, start, rule, model, head)
     stored = jax.device_put(broadcast_one_to_all(load_params(path, type(start), rule, model, head)))
-    return Frozen(base, params._replace(rule=stored), basis)
+    return MetaConstants(base, params._replace(rule=stored), basis)
 
 
 def meta_objective(
-    config: Training, base: Base, tokenizer: Tokenizer, splits: Splits, out: Path
+    config: Training, base: BaseModel, tokenizer: Tokenizer, splits: Splits, out: Path
 ) -> Objective:
     rule = config.write_rule
     names = ["model", "adapter", *rule.learnable]
@@ -89,7 +89,7 @@ def meta_objective(
     frozen = _starting_point(config, base, tokenizer, splits["train"], out / "start.safetensors")
     params = frozen.params
 
-    def measure(arrays: Arrays, frozen: Frozen, task: Task, key: Array) -> Metrics:
+    def measure(arrays: Arrays, frozen: MetaConstants, task: MetaTask, key: Array) -> Metrics:
         model, template = frozen.base.current(arrays), frozen.params.template
         taught, asked = (make_lesson(template, frozen.params.end, pairs) for pairs in task)
         meta, rule_params = config.meta, moved(rule, frozen, arrays)

@@ -7,9 +7,9 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jaxmem.models.mesh import rows_of
+from jaxmem.models.processes import my_share
 from jaxmem.models.sharding import over_mesh
-from jaxmem.parallel.mesh import rows_of
-from jaxmem.parallel.processes import my_share
 
 Arrays = dict[str, Any]
 """Pytrees by name: one for each rate under `learn`, and those that are kept beside them."""
@@ -18,7 +18,7 @@ Measure = Callable[[Arrays, Any, Any, Array], Metrics]
 """From the arrays, `frozen`, one row of a batch and a key, to `loss` and other metrics."""
 
 
-class Drawn(NamedTuple):
+class StepBatch(NamedTuple):
     """What one step learns from."""
 
     batch: Any
@@ -31,7 +31,7 @@ class Drawn(NamedTuple):
 class Objective(NamedTuple):
     frozen: Any
     """Arrays that the loss needs too. They are an argument, so `jit` does not bake them in."""
-    draw: Callable[[Arrays, Sequence[Any], Array], Drawn]
+    draw: Callable[[Arrays, Sequence[Any], Array], StepBatch]
     """On the host: from examples to a batch."""
     measure: Measure
     assess: Callable[[Arrays, Sequence[Any], Array], Iterator[Mapping[str, Any]]]
@@ -61,8 +61,8 @@ def supervised(
     def measured(arrays: Arrays, frozen: Any, rows: Any, key: Array) -> Metrics:
         return over_mesh(one, mesh, (arrays, frozen, key), rows)
 
-    def draw(arrays: Arrays, examples: Sequence[Any], key: Array) -> Drawn:
-        return Drawn(encode([examples[n] for n in my_share(len(examples))]), {}, {})
+    def draw(arrays: Arrays, examples: Sequence[Any], key: Array) -> StepBatch:
+        return StepBatch(encode([examples[n] for n in my_share(len(examples))]), {}, {})
 
     def assess(arrays: Arrays, examples: Sequence[Any], key: Array) -> Iterator[Metrics]:
         mine, size = [examples[n] for n in my_share(len(examples))], rows_of(mesh)

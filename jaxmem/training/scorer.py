@@ -9,17 +9,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jaxtyping import Array, Float
 
 from jaxmem.batching import bucket
+from jaxmem.data.arrays import load_arrays, save_arrays
 from jaxmem.errors import InputError, require
-from jaxmem.host.files import write_bytes
 from jaxmem.models.checkpoint import load_model
+from jaxmem.models.conversations import encode_conversation
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.forward import forward
-from jaxmem.text.conversations import encode_conversation
-from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
+from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.tokens import Tokens
 
 FORMAT = 1
@@ -58,8 +57,7 @@ def encode_reply(tokenizer: Tokenizer, context: str, reply: str, most: int) -> l
 def save_scorer(path: Path, head: Head, kind: str, model: str, max_tokens: int) -> None:
     """`model` is an id, or a folder, which may be relative to the file."""
     about = {"format": FORMAT, "kind": kind, "model": model, "max_tokens": max_tokens}
-    arrays = {name: np.asarray(x) for name, x in head._asdict().items()}
-    write_bytes(path, safetensors.numpy.save(arrays, {"jaxmem": json.dumps(about)}))
+    save_arrays(path, head._asdict(), {"jaxmem": json.dumps(about)})
 
 
 @dataclass(frozen=True)
@@ -81,12 +79,13 @@ def load_scorer(path: str | Path, kind: str) -> Scorer:
     """`kind` is the objective that must have trained it: `ranker` or `rubric`."""
     path = Path(path).expanduser()
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            about = json.loads((file.metadata() or {})["jaxmem"])
-            require(about["format"] == FORMAT, f"{path} needs a newer jaxmem.")
-            require(about["kind"] == kind, f"{path} is a {about['kind']}, and not a {kind}.")
-            head = Head(*(jnp.asarray(file.get_tensor(name)) for name in Head._fields))
-    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        arrays, metadata = load_arrays(path)
+        about = json.loads(metadata["jaxmem"])
+        version, trained_as = about["format"], about["kind"]
+    except (InputError, KeyError) as error:
         raise InputError(f"{path} is not the scorer.safetensors of a {kind} run.") from error
+    require(version == FORMAT, f"{path} needs a newer jaxmem.")
+    require(trained_as == kind, f"{path} is a {trained_as}, and not a {kind}.")
+    head = Head(*(jnp.asarray(arrays[name]) for name in Head._fields))
     model = beside if (beside := path.parent / about["model"]).is_dir() else about["model"]
     return Scorer(load_model(model), load_tokenizer(model), head, about["max_tokens"])

@@ -14,11 +14,11 @@ from jaxtyping import Array, Float
 from jaxmem.batching import bucket
 from jaxmem.data.examples import Example
 from jaxmem.models.sharding import mesh_of
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import seed_key
 from jaxmem.settings import TOY
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
-from jaxmem.training.base import Base
+from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Training
 from jaxmem.training.objective import Arrays, Metrics, Objective, supervised
 from jaxmem.training.scorer import Head, encode_reply, save_scorer, score_list
@@ -40,7 +40,7 @@ def plackett_luce(scores: Float[Array, "replies"], labels: Float[Array, "replies
     return (rivals - scores).sum() / jnp.maximum(worse.any(1).sum(), 1)
 
 
-def _ranking(arrays: Arrays, base: Base, example: Labelled, key: Array) -> Metrics:
+def _ranking(arrays: Arrays, base: BaseModel, example: Labelled, key: Array) -> Metrics:
     scores = score_list(base.current(arrays), arrays["head"], example.texts)[:, 0]
     labels = example.labels[:, 0]
     in_order = (1 + jnp.sign(scores[:, None] - scores)) / 2
@@ -48,14 +48,14 @@ def _ranking(arrays: Arrays, base: Base, example: Labelled, key: Array) -> Metri
     return {"loss": plackett_luce(scores, labels), "accuracy": accuracy}
 
 
-def _rubrics(arrays: Arrays, base: Base, example: Labelled, key: Array) -> Metrics:
+def _rubrics(arrays: Arrays, base: BaseModel, example: Labelled, key: Array) -> Metrics:
     scores = score_list(base.current(arrays), arrays["head"], example.texts)
     loss = optax.sigmoid_binary_cross_entropy(scores, example.labels).mean()
     return {"loss": loss, "accuracy": ((scores > 0) == (example.labels > 0.5)).mean()}
 
 
 def scorer_objective(
-    config: Training, base: Base, tokenizer: Tokenizer, splits: Splits, out: Path
+    config: Training, base: BaseModel, tokenizer: Tokenizer, splits: Splits, out: Path
 ) -> Objective:
     most = config.data.max_tokens
     size = max(len(example["replies"]) for split in splits.values() for example in split)

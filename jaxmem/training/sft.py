@@ -10,23 +10,23 @@ from jaxtyping import Array, Bool
 from jaxmem.batching import bucket, take
 from jaxmem.data.examples import Example
 from jaxmem.errors import require
+from jaxmem.models.conversations import encode_conversation
 from jaxmem.models.forward import logits
 from jaxmem.models.sharding import mesh_of
-from jaxmem.text.conversations import encode_conversation
-from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
-from jaxmem.training.base import Base
+from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Training
 from jaxmem.training.objective import Arrays, Metrics, Objective, supervised
 from jaxmem.training.splits import Splits
 
 
-class Conversation(NamedTuple):
+class SftExample(NamedTuple):
     tokens: Tokens
     targets: Bool[Array, "*rows time"]
 
 
-def measure(arrays: Arrays, base: Base, example: Conversation, key: Array) -> Metrics:
+def measure(arrays: Arrays, base: BaseModel, example: SftExample, key: Array) -> Metrics:
     scores = logits(base.current(arrays), take(example.tokens, None))[0, :-1]
     labels, learned = example.tokens.ids[1:], example.targets[1:]
     losses = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
@@ -37,7 +37,7 @@ def measure(arrays: Arrays, base: Base, example: Conversation, key: Array) -> Me
 
 
 def sft_objective(
-    config: Training, base: Base, tokenizer: Tokenizer, splits: Splits, out: Path
+    config: Training, base: BaseModel, tokenizer: Tokenizer, splits: Splits, out: Path
 ) -> Objective:
     for split, examples in splits.items():
         for number, example in enumerate(examples, 1):
@@ -48,10 +48,10 @@ def sft_objective(
                 f"Shorten it, or raise data.max_tokens from {config.data.max_tokens}.",
             )
 
-    def encode(examples: Sequence[Example]) -> Conversation:
+    def encode(examples: Sequence[Example]) -> SftExample:
         encoded = [encode_conversation(tokenizer, example["messages"]) for example in examples]
         ids, targets = zip(*encoded, strict=True)
         width = bucket(max(map(len, ids)), 64)
-        return Conversation(Tokens.batch(ids, width), Tokens.batch(targets, width).ids > 0)
+        return SftExample(Tokens.batch(ids, width), Tokens.batch(targets, width).ids > 0)
 
     return supervised(base, encode, measure, mesh_of(base.model))

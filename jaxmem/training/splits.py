@@ -18,7 +18,7 @@ from jaxmem.data.examples import (
 from jaxmem.data.recall import Recall
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
-from jaxmem.rollout.agents import OF_THE_RUN
+from jaxmem.evaluation.settings import OF_THE_RUN
 from jaxmem.settings import override
 from jaxmem.training.config import Training
 from jaxmem.training.dialogues import rated_turns, speakers_turns, users_turns
@@ -71,7 +71,7 @@ def _read(config: Training, path: Path) -> list[Example]:
     require(
         data.side == "user", f"sft learns the speakers of {benchmark.name}: set data.side = user."
     )
-    episodes = benchmark.episodes(Request(path, config, config.seed, None))
+    episodes = benchmark.served(Request(path, config, config.seed, None))
     for episode in episodes:
         require(not episode.error, episode.error)
     require(
@@ -104,7 +104,7 @@ def _episodes(config: Training, limits: Mapping[str, int | None]) -> Splits:
     def load(name: str, file: str, settings: Training) -> list[Episode]:
         limit = limits[name] or (None if file else _GENERATED[name])
         episodes = []
-        for episode in benchmark.episodes(
+        for episode in benchmark.served(
             Request(Path(file) if file else None, settings, settings.seed, limit)
         ):
             require(not episode.error, episode.error)

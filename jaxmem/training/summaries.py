@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from jaxmem.rollout.episode import Trajectory
-from jaxmem.training.groups import Played
+from jaxmem.training.groups import PlayedEpisode
 
 _PER_WRITE = ("pairs_per_write", "rejected_writes", "edits_per_write", "invalid_edits")
 
@@ -40,7 +40,7 @@ def warn_of_no_writes(agent: str) -> None:
     )
 
 
-def as_text(played: Played, reward: float | None) -> dict[str, Any]:
+def as_text(played: PlayedEpisode, reward: float | None) -> dict[str, Any]:
     if played.result is not None:
         return {"reward": reward, "transcript": played.transcript, **played.result.details}
     answers = [

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from jaxmem.data.examples import Example
 from jaxmem.memory.rows import Pairs
-from jaxmem.text.tokenizer import Tokenizer
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
 
-class Task(NamedTuple):
+class MetaTask(NamedTuple):
     taught: Pairs
     asked: Pairs
 
@@ -21,7 +21,7 @@ class TaskEncoder:
     """Pads every task to the largest in the data, and no further: one shape, with little waste."""
 
     def __init__(self, tokenizer: Tokenizer, examples: Sequence[Example]) -> None:
-        self._counts = {part: max(len(e[part]) for e in examples) for part in Task._fields}
+        self._counts = {part: max(len(e[part]) for e in examples) for part in MetaTask._fields}
         pairs = [pair for example in examples for part in example.values() for pair in part]
         self._ids = {
             half: {text: tokenizer.encode(space + text) for text in {pair[half] for pair in pairs}}
@@ -29,7 +29,7 @@ class TaskEncoder:
         }
         self._widths = {half: max(map(len, ids.values())) for half, ids in self._ids.items()}
 
-    def __call__(self, examples: Sequence[Example]) -> Task:
+    def __call__(self, examples: Sequence[Example]) -> MetaTask:
         def pairs(example: Example, part: str) -> Pairs:
             padding: list[list[int]] = [[]] * (self._counts[part] - len(example[part]))
             questions, answers = (
@@ -38,5 +38,7 @@ class TaskEncoder:
             )
             return Pairs(questions, answers, jnp.arange(self._counts[part]))
 
-        tasks = [Task(*(pairs(example, part) for part in Task._fields)) for example in examples]
+        tasks = [
+            MetaTask(*(pairs(example, part) for part in MetaTask._fields)) for example in examples
+        ]
         return jax.tree.map(lambda *arrays: jnp.stack(arrays), *tasks)

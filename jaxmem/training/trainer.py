@@ -5,26 +5,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jaxmem.data.hub import checkpoint_folder
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import find_benchmark
-from jaxmem.host.hub import checkpoint_folder
-from jaxmem.host.progress import Report, silent
+from jaxmem.evaluation.settings import Settings
 from jaxmem.models.checkpoint import load_model
 from jaxmem.models.export import export_model
+from jaxmem.models.mesh import local, make_mesh, off_the_mesh
+from jaxmem.models.processes import as_one_run, connect, from_leader, in_all
 from jaxmem.models.sharding import placed
+from jaxmem.models.tokenizer import load_tokenizer
 from jaxmem.models.toy import write_toy_checkpoint
-from jaxmem.parallel.mesh import local, make_mesh, off_the_mesh
-from jaxmem.parallel.processes import as_one_run, connect, from_leader, in_all
-from jaxmem.rollout.agents import Settings, seed_key
+from jaxmem.rollout.agents import seed_key
 from jaxmem.settings import TOY, with_defaults
-from jaxmem.text.tokenizer import load_tokenizer
 from jaxmem.training.base import make_base, starting_arrays
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
-from jaxmem.training.datasets import prepare_datasets
 from jaxmem.training.folder import checkpoints_folder, claim, require_reach
 from jaxmem.training.grpo import grpo_objective
-from jaxmem.training.loop import Run, optimise
+from jaxmem.training.loop import TrainingRun, optimise
 from jaxmem.training.meta import meta_objective
 from jaxmem.training.scoring import scorer_objective
 from jaxmem.training.sft import sft_objective
@@ -70,13 +70,12 @@ def train(
         report("preparing", 0, 1)
         base, tokenizer = placed(make_base(config, master), local(mesh)), load_tokenizer(source)
         objective = _OBJECTIVES[config.objective](config, base, tokenizer, splits, folder)
-        datasets = prepare_datasets(splits, folder / "tfds")
         trainable, kept = starting_arrays(config, master, key)
         objective = objective._replace(
             trainable=objective.trainable | trainable, kept=objective.kept | kept
         )
 
-        run = Run(config, objective, datasets, folder, Checkpoints(checkpoints), mesh)
+        run = TrainingRun(config, objective, splits, folder, Checkpoints(checkpoints), mesh)
         arrays, result = optimise(run, last, key, report)
         report("exporting", 0, 1)
         objective.export(off_the_mesh({n: x for n, x in arrays.items() if n != "model"}))

@@ -13,7 +13,7 @@ from jaxmem.batching import select
 from jaxmem.models.sharding import shardings
 from jaxmem.training.base import narrowed
 from jaxmem.training.config import Training
-from jaxmem.training.gradient import Batch, mean_gradient
+from jaxmem.training.gradient import ShardedBatch, mean_gradient
 from jaxmem.training.objective import Arrays, Measure, Metrics
 
 
@@ -55,7 +55,7 @@ def update(
     micro_batch: int,
     state: TrainState,
     frozen: Any,
-    batch: Batch,
+    batch: ShardedBatch,
     *,
     mesh: Mesh | None = None,
     dtype: DTypeLike = jnp.float32,

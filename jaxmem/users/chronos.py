@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxmem.data.episodes import Turn
 from jaxmem.sampling.form import Lines, Option
-from jaxmem.text import roles
+from jaxmem.users import roles
 from jaxmem.users.scene import AGENT, MONITOR, USER, Move, Result, Scene, Script
 from jaxmem.users.settings import Dialogue
 from jaxmem.users.simulator import Persona
@@ -83,7 +83,7 @@ def _right_reply(action: str, wish: Wish, listing: Listing | None) -> str:
 
 
 @dataclass(frozen=True)
-class Vigil:
+class ProactiveScenario:
     wishes: tuple[Wish, ...]
     """When one is met, the user turns to the next."""
     listings: tuple[Listing, ...]
@@ -105,7 +105,7 @@ class Vigil:
         ]
 
     def script(self, scene: Scene) -> Script:
-        watch = _Watch(self, scene)
+        watch = _ProactiveState(self, scene)
         try:
             yield from watch.run()
         except _FaultError as fault:
@@ -113,10 +113,10 @@ class Vigil:
         return Result(1.0, watch.progress)
 
 
-class _Watch:
+class _ProactiveState:
     """The state of one run of the protocol."""
 
-    def __init__(self, vigil: Vigil, scene: Scene) -> None:
+    def __init__(self, vigil: ProactiveScenario, scene: Scene) -> None:
         self._vigil, self._scene, self._state = vigil, scene, vigil.persona.state
         self._heard: list[Turn] = []
         self._trigger = ""

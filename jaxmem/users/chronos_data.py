@@ -10,11 +10,11 @@ from typing import NoReturn
 from jaxmem.data.bundled import chronos_material
 from jaxmem.data.episodes import Episode, Turn, read_episodes, scenario_episode
 from jaxmem.data.examples import Example
+from jaxmem.data.json_records import Record
 from jaxmem.errors import require
-from jaxmem.host.records import Record
-from jaxmem.text import roles
-from jaxmem.users.chronos import Listing, Vigil, Wish
-from jaxmem.users.scene import Cast, Performance, prompt_for
+from jaxmem.rollout.prompts import CONVERSE
+from jaxmem.users.chronos import Listing, ProactiveScenario, Wish
+from jaxmem.users.scene import Cast, DialogueRun, prompt_for
 from jaxmem.users.settings import Chronos
 from jaxmem.users.simulator import Persona
 
@@ -24,7 +24,9 @@ _USUAL_EPISODES = 16
 _LAST_DAY = 10_000
 
 
-def _branches(name: str, vigil: Vigil, hit: Listing, miss: Listing) -> tuple[Episode, ...]:
+def _branches(
+    name: str, vigil: ProactiveScenario, hit: Listing, miss: Listing
+) -> tuple[Episode, ...]:
     """Two episodes that differ in their last listing alone."""
     first, title = 1 if len(vigil.wishes) == 1 else 3, " Then: ".join(map(str, vigil.wishes))
     return tuple(
@@ -61,7 +63,7 @@ def _generated(settings: Chronos, seed: int, number: int) -> tuple[Episode, ...]
     if rng.random() < 0.25:
         wishes[-1] = wish._replace(day=day + rng.randint(1, 3))
     persona, vague = Persona(rng.choice(material["profiles"])), rng.random() < 0.25
-    vigil = Vigil(tuple(wishes), tuple(listings), persona, vague, settings.scripted)
+    vigil = ProactiveScenario(tuple(wishes), tuple(listings), persona, vague, settings.scripted)
     return _branches(f"{settings.split}-{number}", vigil, listed(wish, True), listed(wish, False))
 
 
@@ -91,7 +93,9 @@ def read_chronos(path: Path, settings: Chronos) -> list[Episode]:
         listings = record.children("listings") if record.fields.get("listings") else []
         persona = Persona(record.optional("profile") or chronos_material()["profiles"][0])
         vague = record.fields.get("vague") is not None and record.get("vague", bool)
-        vigil = Vigil(wishes, tuple(map(listing, listings)), persona, vague, settings.scripted)
+        vigil = ProactiveScenario(
+            wishes, tuple(map(listing, listings)), persona, vague, settings.scripted
+        )
         name, ends = record.optional("id") or str(number), ("hit", "miss")
         branches = _branches(name, vigil, *(listing(record.child(end)) for end in ends))
         for episode, end, action in zip(branches, ends, ("COMPLETE", "CANCEL"), strict=True):
@@ -111,9 +115,9 @@ def _nobody(*_: object) -> NoReturn:
     raise AssertionError("A scripted user needs no model.")
 
 
-def _taught(episode: Episode, layout: str = roles.CONVERSE) -> list[tuple[str, str]]:
+def _taught(episode: Episode, layout: str = CONVERSE) -> list[tuple[str, str]]:
     """Each prompt that `window` would see, and the right reply. None unless all of them pass."""
-    performance = Performance(replace(episode.scenario, scripted=True), Cast(_nobody), 0)
+    performance = DialogueRun(replace(episode.scenario, scripted=True), Cast(_nobody), 0)
     heard, turns = list[Turn](), []
     while move := performance.move:
         heard += move.heard
@@ -122,7 +126,7 @@ def _taught(episode: Episode, layout: str = roles.CONVERSE) -> list[tuple[str, s
     return turns if performance.result.score == 1 else []
 
 
-def training_turns(episodes: Sequence[Episode], layout: str = roles.CONVERSE) -> Iterator[Example]:
+def training_turns(episodes: Sequence[Episode], layout: str = CONVERSE) -> Iterator[Example]:
     """An example for `sft` from each turn of each dialogue. Two branches share their first ones.
 
     Other repeats stay: there is one opening for each item that calls for ASK, and it is common.

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmem.data.episodes import Episode, Turn, read_episodes, scenario_episode
+from jaxmem.data.json_records import Record
 from jaxmem.errors import require
-from jaxmem.host.records import Record
-from jaxmem.text import roles
+from jaxmem.users import roles
 from jaxmem.users.meeting import Meeting, turn_progress
 from jaxmem.users.scene import USER, Result, Scene, Script
 from jaxmem.users.simulator import Persona, UserState
@@ -48,7 +48,7 @@ def anger_score(value: float, anchors: Anchors) -> float:
 
 
 @dataclass(frozen=True)
-class Encounter(Meeting):
+class EmotionScenario(Meeting):
     anger: Anchors
     trust: Anchors
 
@@ -98,7 +98,7 @@ def _episode(number: int, record: Record) -> Episode:
     if isinstance(prompt := record.fields.get("prompt"), list):  # its user's turn is the opening
         prompt = [m for m in prompt if not isinstance(m, dict) or m.get("role") != "user"]
     told = dict.fromkeys(map(_described, (prompt, record.get("defender_profile", dict, str))))
-    encounter = Encounter(
+    encounter = EmotionScenario(
         roles.AS_AGENT + "\n".join(filter(None, told)),
         Persona(_described(user), UserState(anger=anger.start, trust=trust.start)),
         None if tag == "Charm" else Turn(line, USER),

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxmem.data.episodes import Episode, Turn, read_episodes, scenario_episode
+from jaxmem.data.json_records import Record
 from jaxmem.errors import require
-from jaxmem.host.records import Record
-from jaxmem.text import roles
+from jaxmem.users import roles
 from jaxmem.users.meeting import Meeting, turn_progress
 from jaxmem.users.scene import AGENT, Result, Scene, Script, as_lines
 from jaxmem.users.simulator import Persona, UserState

@@ -8,7 +8,7 @@ from statistics import fmean
 from jaxmem.data.episodes import Turn
 from jaxmem.data.examples import Example
 from jaxmem.sampling.form import Lines
-from jaxmem.text import roles
+from jaxmem.users import roles
 from jaxmem.users.meeting import Meeting, one_line
 from jaxmem.users.scene import AGENT, USER, Move, Result, Scene, Script, prompt_for
 from jaxmem.users.settings import Dialogue

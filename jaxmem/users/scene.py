@@ -7,10 +7,11 @@ from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
 from jaxmem.data.episodes import Turn
-from jaxmem.host.files import checksum
+from jaxmem.data.files import checksum
+from jaxmem.models.template import filled
+from jaxmem.rollout.prompts import CONVERSE
 from jaxmem.sampling.form import Lines
-from jaxmem.text import roles
-from jaxmem.text.template import filled
+from jaxmem.users import roles
 from jaxmem.users.settings import Dialogue, User
 from jaxmem.users.simulator import Reaction, UserState, parse_reaction, reaction_form, user_brief
 from jaxmem.users.speakers import Speaker
@@ -68,7 +69,7 @@ def as_lines(turns: Iterable[Turn]) -> str:
     return "".join(f"{turn.speaker}: {turn.text}\n" for turn in turns if turn.text)
 
 
-def prompt_for(brief: str, turns: Iterable[Turn], layout: str = roles.CONVERSE) -> str:
+def prompt_for(brief: str, turns: Iterable[Turn], layout: str = CONVERSE) -> str:
     return filled(layout, brief=brief, notes=as_lines(turns), newest="")
 
 
@@ -123,7 +124,7 @@ class Scenario(Protocol):
     def script(self, scene: Scene) -> Script: ...
 
 
-class Performance:
+class DialogueRun:
     """A script that is advanced a reply at a time, so that several can share a batch."""
 
     def __init__(self, scenario: Scenario, cast: Cast, seed: int) -> None:
@@ -148,9 +149,9 @@ class Performance:
 
 def perform(
     scenario: Scenario, agent: Callable[[Move], str], cast: Cast, seed: int = 0
-) -> Performance:
+) -> DialogueRun:
     """Plays a scenario to its end, with any function as the agent."""
-    performance = Performance(scenario, cast, seed)
+    performance = DialogueRun(scenario, cast, seed)
     while performance.move:
         performance.reply(agent(performance.move))
     return performance

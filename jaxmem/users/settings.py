@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxmem.errors import require, require_positive
-from jaxmem.host.endpoint import Endpoint
+from jaxmem.evaluation.endpoint import Endpoint
 from jaxmem.settings import NOWHERE, Location
 
 

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from jaxmem.sampling.form import Lines, Option
-from jaxmem.text import roles
+from jaxmem.users import roles
 from jaxmem.users.settings import Dialogue
 from jaxmem.users.speakers import read_fields
 

@@ -10,11 +10,11 @@ from jaxmem.batching import bucket, take
 from jaxmem.errors import require
 from jaxmem.models.checkpoint import load_model
 from jaxmem.models.decoder import Decoder
+from jaxmem.models.template import Prompt, compile_prompt
+from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.sampling.decode import generate
 from jaxmem.sampling.form import Form, Lines, Option, make_form
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.text.template import Prompt, compile_prompt
-from jaxmem.text.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.tokens import Tokens, join
 from jaxmem.users.settings import User
 

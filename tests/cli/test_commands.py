@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -220,6 +221,14 @@ def test_output_survives_a_terminal_without_unicode(monkeypatch):
         run("--help")
     print("✓", flush=True)
     assert sys.stdout.buffer.getvalue().endswith(b"?\n")
+
+
+def test_the_version_is_the_changelogs_newest(capsys):
+    run("--version")
+    newest = re.search(
+        r"^## (\S+)", (TRAINING.parents[1] / "CHANGELOG.md").read_text(), re.MULTILINE
+    )
+    assert capsys.readouterr().out == f"jaxmem {newest[1]}\n"
 
 
 def test_help_imports_no_jax():

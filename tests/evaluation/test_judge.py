@@ -13,9 +13,9 @@ import pytest
 
 import jaxmem
 from jaxmem.data.episodes import Question
+from jaxmem.data.hub import checkpoint_folder
+from jaxmem.evaluation.endpoint import Endpoint
 from jaxmem.evaluation.judge import Judge, longmemeval_checks
-from jaxmem.host.endpoint import Endpoint
-from jaxmem.host.hub import checkpoint_folder
 from tests import samples
 from tests.samples import write_lines
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
-from jaxmem.evaluation.entrants import make_entrants
-from jaxmem.evaluation.panel import Panel
+from jaxmem.evaluation.agent_specs import make_specs
+from jaxmem.evaluation.benchmarks import find_benchmark
+from jaxmem.evaluation.episode_runner import EpisodeRunner
 from jaxmem.evaluation.sizes import batches_of, fitted, peak_bytes
 from jaxmem.models.config import DecoderConfig
 from tests import samples, tiny
@@ -49,14 +51,14 @@ def rows(folder, name="predictions.jsonl"):
 
 @pytest.mark.parametrize("benchmark", RECORDS)
 def test_no_label_reaches_any_agent_but_the_oracle(benchmark, evaluate, monkeypatch):
-    """`Panel.run` is the one way to an agent. What goes in must not change with the labels."""
+    """`EpisodeRunner.run` is the one way to an agent. What goes in must not change with the labels."""
     given = {}
 
-    def spy(panel, agent, material, *_):
-        source = material.source
+    def spy(runner, agent, inputs, *_):
+        source = inputs.source
         if isinstance(source, jaxmem.Task):
-            material = material._replace(source=(source.cues, source.tool(0, ["tower 1 mill"])))
-        given.setdefault(agent.name, []).append(material)
+            inputs = inputs._replace(source=(source.cues, source.tool(0, ["tower 1 mill"])))
+        given.setdefault(agent.name, []).append(inputs)
         raise RuntimeError("seen")
 
     def relabelled(record):
@@ -70,8 +72,8 @@ def test_no_label_reaches_any_agent_but_the_oracle(benchmark, evaluate, monkeypa
             record["questions"][0]["evidence"] = [1]
         return record
 
-    monkeypatch.setattr(Panel, "run", spy)
-    monkeypatch.setattr(Panel, "text_agent", lambda *_: None)
+    monkeypatch.setattr(EpisodeRunner, "run", spy)
+    monkeypatch.setattr(EpisodeRunner, "text_agent", lambda *_: None)
     agents = [
         "none",
         "window",
@@ -114,17 +116,17 @@ def test_a_broken_or_over_long_episode_is_reported_and_the_run_goes_on(evaluate,
 def test_only_what_failed_is_run_again_and_a_full_device_halves_the_batch(
     evaluate, tmp_path, monkeypatch
 ):
-    real, calls, faults = Panel.run, [], {"f": OSError("The tool is down.")}
+    real, calls, faults = EpisodeRunner.run, [], {"f": OSError("The tool is down.")}
 
-    def run(panel, agent, material, *rest):
-        calls.append((material.name, agent.answering.batch))
+    def run(runner, agent, inputs, *rest):
+        calls.append((inputs.name, agent.answering.batch))
         if agent.answering.batch > 1:
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        if material.name in faults:
-            raise faults.pop(material.name)
-        return real(panel, agent, material, *rest)
+        if inputs.name in faults:
+            raise faults.pop(inputs.name)
+        return real(runner, agent, inputs, *rest)
 
-    monkeypatch.setattr(Panel, "run", run)
+    monkeypatch.setattr(EpisodeRunner, "run", run)
     [failure] = evaluate("episodes", ["none"])["failures"]
     assert failure["error"] == "OSError: The tool is down."
     assert evaluate("episodes", ["none"])["failures"] == []
@@ -227,11 +229,11 @@ def test_a_dry_run_reads_no_weights_and_writes_nothing(evaluate, tmp_path, monke
 
 
 def test_rules_that_differ_only_in_a_closure_share_no_reading(model, tokenizer, settings, tmp_path):
-    panel, names = Panel(model, tokenizer, "tiny", 0), set()
+    runner, names = EpisodeRunner(model, tokenizer, "tiny", 0), set()
     for momentum in (0, 0.9):
         rule = replace(settings.sgd, optimizer=lambda rate, m=momentum: optax.sgd(rate, m))
-        panel.text_agent(agent := jaxmem.make_agent("weights", settings, rule), lambda *_: None)
-        names.add(panel._snapshot(agent, tmp_path))
+        runner.text_agent(agent := jaxmem.make_agent("weights", settings, rule), lambda *_: None)
+        names.add(runner._snapshot(agent, tmp_path))
     assert len(names) == 2
 
 
@@ -245,8 +247,8 @@ def test_batches_shrink_to_fit_the_device():
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_each_experiment_file_names_agents_that_can_be_built(path):
     run = jaxmem.read_experiment(path, benchmark="recall" if path.stem == "common" else None)
-    entrants = make_entrants(run["agents"], run["control"], run["settings"])
-    assert len({replace(e.agent, name="") for e in entrants}) == len(run["agents"])
+    specs = make_specs(run["agents"], run["control"], run["settings"])
+    assert len({replace(e.agent, name="") for e in specs}) == len(run["agents"])
     assert ("Qwen3" if path.parent.name == "paper" else "SmolLM2") in run["model"]
 
 
@@ -267,3 +269,38 @@ def test_a_tfds_builder_gives_back_the_episodes(benchmark, tmp_path, locomo):
     words = {"longmemeval": "pet", "search": "tower", "clbench": "Plim", "recall": "?"}
     assert words.get(benchmark, "Ada").encode() in example["questions"]["text"][0]
     assert (len(example["turns"]["text"]) == 0) == (benchmark == "search")
+
+
+@pytest.mark.parametrize("name", ["longmemeval", "clbench", "locomo"])
+def test_a_run_gets_the_same_episodes_from_tfds_and_parses_its_file_once(
+    name, tmp_path, locomo, monkeypatch
+):
+    records = [{"question_id": "broken"}, *RECORDS.get(name, [])]
+    data = locomo if name == "locomo" else write_lines(tmp_path / "data.jsonl", records)
+    benchmark = find_benchmark(name)
+    request = benchmark.request(data, benchmark.settings, 0, None)
+    episodes = benchmark.episodes(request)
+    assert benchmark.served(request) == episodes and bool(episodes[0].error) == (name != "locomo")
+    with monkeypatch.context() as patch:
+        patch.setattr(jaxmem.Benchmark, "episodes", None)
+        assert benchmark.served(request) == episodes
+    data.write_text(data.read_text().replace("LABEL", "OTHER").replace("kayak", "canoe"))
+    assert benchmark.served(request) == benchmark.episodes(request) != episodes
+
+
+def test_a_run_of_version_0_1_with_a_users_agent_is_the_same_run(tmp_path):
+    """Never make this fixture again: it stands for the runs that users have."""
+    references = Path(__file__).parents[1] / "references"
+    old = shutil.copytree(references / "run-v1", tmp_path / "old")
+    settings = jaxmem.override(jaxmem.Settings(), ["answering.max_tokens=4"])
+
+    def run(agent):
+        data, model = old / "episodes.jsonl", references / "memory-v1/model"
+        agents = [replace(jaxmem.make_agent(agent, settings), name="mine")]
+        return jaxmem.evaluate(
+            "episodes", old / "run", data=data, model=model, settings=settings, agents=agents
+        )
+
+    assert run("retrieval") == json.loads((references / "run-v1/run/results.json").read_text())
+    with pytest.raises(jaxmem.InputError, match="its variants is"):
+        run("notes")

@@ -7,11 +7,11 @@ import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
+from jaxmem.data.progress import silent
 from jaxmem.hardware.bench import _kernel_rows
 from jaxmem.hardware.ceilings import Ceilings
 from jaxmem.hardware.shapes import SHAPES
 from jaxmem.hardware.timing import Case, compiled, measure
-from jaxmem.host.progress import silent
 from jaxmem.models.decoder import random_model
 from jaxmem_kernels.choice import Problem, chosen
 

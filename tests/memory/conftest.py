@@ -1,7 +1,7 @@
 import pytest
 
 from jaxmem.memory.rows import encode_pairs, make_lesson
-from jaxmem.text.template import Prompt, compile_prompt
+from jaxmem.models.template import Prompt, compile_prompt
 from jaxmem.tokens import Tokens
 
 

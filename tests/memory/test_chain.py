@@ -25,7 +25,7 @@ RULES = {
         layers=(-1,), slots=48, strength=0.2, protection=10.0, step=0.1, steps=2, batch_tokens=128
     ),
 }
-RIDGE = pytest.param("ridge", marks=pytest.mark.slow)
+ADAM, RIDGE = (pytest.param(name, marks=pytest.mark.slow) for name in ("adam", "ridge"))
 ASKED = [("Who holds the key?", "Ada"), ("Who called?", "Bo")]
 
 
@@ -45,7 +45,7 @@ def query_loss(rule, taught, asked, unrolling=None):
     return loss
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam", "graft", RIDGE])
+@pytest.mark.parametrize("name", ["sgd", ADAM, "graft", RIDGE])
 def test_meta_gradients_match_float64_finite_differences_through_three_writes(name, model, lesson):
     rule, rng = RULES[name], np.random.default_rng(0)
     params, taught, asked = prepared(rule, model, lesson), lesson(FACTS), lesson(ASKED)
@@ -71,7 +71,7 @@ def test_meta_gradients_match_float64_finite_differences_through_three_writes(na
             assert float(gradient @ direction) == pytest.approx(expected, rel=1e-4), part
 
 
-@pytest.mark.parametrize("name", ["adam", "graft", RIDGE])
+@pytest.mark.parametrize("name", [ADAM, "graft", RIDGE])
 def test_meta_gradients_are_finite_on_padded_and_known_rows(name, model, lesson):
     rule, rows = RULES[name], [*FACTS[:2], *FACTS[:2], FACTS[2]]
     if name == "ridge":

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 import jaxmem
 from jaxmem.data.generic import generic_pairs
-from jaxmem.memory import similarity
+from jaxmem.memory import graft
 from jaxmem.memory.calibration import first_lines
-from jaxmem.memory.graft import Graft, Store, admit
-from jaxmem.memory.last_mlp import last_mlp, survey
+from jaxmem.memory.graft import Graft, GraftState, admit, last_mlp, mlp_stats
 from jaxmem.memory.rule import write
 from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import random_model
@@ -60,7 +59,7 @@ def knows(model, lesson):
 
 def test_the_survey_is_each_row_run_alone(model, generic):
     mlp, (lines, rows) = last_mlp(model), first_lines(generic, 500, count_prompts=True)
-    seen = survey(model, generic.prefix, lines)
+    seen = mlp_stats(model, generic.prefix, lines)
     tokens, row, position = sequences(
         generic.replace(rows=jax.tree.map(lambda x: x[:rows], generic.rows))
     )
@@ -85,7 +84,7 @@ def test_a_detector_is_a_cosine_less_the_threshold_where_lengths_are_linear():
     keys = jnp.asarray(inputs[:3]).at[2].set(0)
 
     def excess(length):
-        matches, bars = similarity.detectors(features, length, 0.4, keys)
+        matches, bars = graft.detectors(features, length, 0.4, keys)
         return inputs @ (matches - np.outer(bars, length)).T
 
     units = points / inputs[:, 5:]
@@ -102,20 +101,18 @@ def test_the_features_are_centred_and_white_and_their_length_is_predicted():
         np.c_[size * rng.normal(size=(4000, 30)), 4 * size, np.full(4000, 50)], jnp.float32
     )
     weights = jnp.ones(4000)
-    spread = similarity.spread(inputs, weights)
-    features = similarity.fit_features(spread, jnp.zeros((32, 32)), 1e-6)
+    spread = graft.moments(inputs, weights)
+    features = graft.fit_features(spread, jnp.zeros((32, 32)), 1e-6)
     mapped = np.asarray(inputs @ features)
     assert np.abs(mapped.mean(0)).max() < 0.01
     assert_close(np.cov(mapped.T)[:31, :31], np.eye(31), 0.01)
-    estimates = inputs @ similarity.fit_length(
-        features, similarity.constant(spread), inputs, weights
-    )
+    estimates = inputs @ graft.fit_length(features, graft.constant(spread), inputs, weights)
     lengths = np.linalg.norm(mapped, axis=1)
     assert (estimates - lengths).std() < 0.5 * lengths.std()
 
 
 def test_the_cosine_draws_the_wordings_of_a_question_together(model, generic, params):
-    seen = survey(model, generic.prefix, first_lines(generic, 2000, count_prompts=True)[0])
+    seen = mlp_stats(model, generic.prefix, first_lines(generic, 2000, count_prompts=True)[0])
     keys, groups = seen.inputs[seen.opens >= 0], generic.rows.sources[seen.opens[seen.opens >= 0]]
 
     def share_within(params):
@@ -171,11 +168,11 @@ def test_delta_swaps_the_least_important_neurons_for_a_regression(
 
 @given(st.lists(st.lists(st.integers(0, 7), unique=True, max_size=6), max_size=5))
 def test_the_store_is_a_queue_of_the_newest_value_of_each_context(writes):
-    store, queue = Store(jnp.zeros((4, 8)), jnp.zeros((4, 8)), jnp.zeros(4, jnp.int32)), {}
+    store, queue = GraftState(jnp.zeros((4, 8)), jnp.zeros((4, 8)), jnp.zeros(4, jnp.int32)), {}
     for number, contexts in enumerate(writes, 1):
         real = np.arange(6) < len(contexts)
         keys = np.eye(8)[contexts + [0] * (6 - len(contexts))] * real[:, None]
-        new = Store(keys, number * keys, real.cumsum() * real)
+        new = GraftState(keys, number * keys, real.cumsum() * real)
         store, evicted = jax.jit(admit)(store, new, jnp.eye(8))
         queue = {k: v for k, v in queue.items() if k not in contexts} | dict.fromkeys(
             contexts, number

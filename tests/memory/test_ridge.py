@@ -77,14 +77,14 @@ def test_the_metric_draws_the_wordings_of_a_question_together(model, lesson):
     site = Site(2, "down")  # the top quarter of three layers
     keys = calibrate(model, [site], generic, 10_000, 0).first_keys[site]
 
-    def spread(rewording):
+    def moments(rewording):
         prepared = Ridge(rewording=rewording).prepare(model, generic, jax.random.key(0))
         assert list(prepared.whitening) == [site]
         features = np.asarray(keys @ prepared.whitening[site])
         assert (features**2).sum(1).mean() == pytest.approx(1, 1e-3)
         return sum(features[groups == group].var(0).sum() for group in set(groups))
 
-    assert spread(5.0) < spread(0.0) / 2
+    assert moments(5.0) < moments(0.0) / 2
 
 
 def test_no_question_of_an_evaluation_is_in_the_calibration():

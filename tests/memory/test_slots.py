@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmem.memory import slots
+from jaxmem.memory import ridge
 from jaxmem.models.fast_weights import LowRank
 from tests.helpers import assert_close, stack
 
@@ -24,8 +24,8 @@ def written():
     for write in range(12):
         keys = 3 * rng.normal(size=(4, INPUTS)) * np.asarray(keep)[:, None]
         values = rng.normal(size=(4, OUTPUTS))
-        directions = slots.write_directions(prior @ keys.T, memory.a, jnp.asarray(keys), 5.0)
-        memory = slots.append(memory, 3 * write, directions.change(values), keep)
+        directions = ridge.write_directions(prior @ keys.T, memory.a, jnp.asarray(keys), 5.0)
+        memory = ridge.append(memory, 3 * write, directions.change(values), keep)
         delta += np.linalg.solve(moment + keys.T @ keys, keys.T) @ values
         moment += 5 * keys.T @ keys
     return memory, start, moment, delta
@@ -39,14 +39,14 @@ def test_the_slots_hold_both_delta_and_the_moment(written):
 
 def test_compression_keeps_delta_whole_while_its_rank_fits(written):
     memory, _, _, delta = written
-    u, b = slots.compress(memory, OUTPUTS)
+    u, b = ridge.compress(memory, OUTPUTS)
     assert not u[:, OUTPUTS:].any() and not b[OUTPUTS:].any()
     assert_close(u @ b, delta)
 
 
 def test_deeper_compression_loses_no_more_than_the_largest_dropped_direction(written):
     memory, start, moment, delta = written
-    u, b = (np.asarray(x, np.float64) for x in slots.compress(memory, 6))
+    u, b = (np.asarray(x, np.float64) for x in ridge.compress(memory, 6))
     error = np.linalg.norm(np.linalg.cholesky(start).T @ (u @ b - delta), 2)
     assert 0 < error <= np.linalg.svd(memory.b, compute_uv=False)[6]
     # The moment that the slots now stand for lies between the first and the true one.
@@ -57,8 +57,8 @@ def test_deeper_compression_loses_no_more_than_the_largest_dropped_direction(wri
 
 def test_a_group_makes_no_batched_lapack_call_which_could_deadlock(written):
     def loss(keys, memory):
-        memory = slots.compress(memory, 6)
-        return slots.write_directions(keys.T, memory.a, keys, 5.0).change(keys @ memory.a).b.sum()
+        memory = ridge.compress(memory, 6)
+        return ridge.write_directions(keys.T, memory.a, keys, 5.0).change(keys @ memory.a).b.sum()
 
     group = jnp.ones((7, 4, INPUTS)), stack([written[0]] * 7)
     text = jax.jit(jax.vmap(jax.grad(loss, (0, 1)))).lower(*group).as_text()

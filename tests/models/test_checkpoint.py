@@ -20,13 +20,15 @@ from tests import tiny
 ROOT = Path(__file__).parents[2]
 REFERENCES = ROOT / "tests/references"
 FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_5", "qwen3_next"]
+# 12,288 tokens take longer to run than to compile.
+OPTIMISED_LOGITS = jax.jit(jaxmem.logits, compiler_options={"xla_backend_optimization_level": 2})
 
 
 def gap_to_transformers(model, folder, length=None):
     expected = load_file(folder / "expected.safetensors")
     tokens = expected["tokens"][None, :length]
     seen = expected["positions"] < tokens.shape[1]
-    logits = jaxmem.logits(model, tokens)
+    logits = OPTIMISED_LOGITS(model, tokens)
     assert logits.dtype == jnp.float32
     ours = np.asarray(logits[0, expected["positions"][seen]])[:, expected["columns"]]
     return np.abs(ours - expected["logits"][seen]).max()

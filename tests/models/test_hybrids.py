@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxmem
-from jaxmem.memory.last_mlp import last_mlp
+from jaxmem.memory.graft import last_mlp
 from jaxmem.memory.rule import sites_of
 from jaxmem.models.adapter import Adapter
 from jaxmem.models.config_json import decoder_config

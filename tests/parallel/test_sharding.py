@@ -17,19 +17,19 @@ from jaxmem.envs.stream import stream_segments
 from jaxmem.models.adapter import Adapter
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.forward import forward
+from jaxmem.models.mesh import MeshSettings, compiler_options, make_mesh
 from jaxmem.models.parts import projections_of
 from jaxmem.models.sharding import over_mesh, placed
-from jaxmem.parallel.mesh import MeshSettings, compiler_options, make_mesh
 from jaxmem.rollout.episode import rollout
 from jaxmem.rollout.params import prepare
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.training.base import Base
+from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Grpo
 from jaxmem.training.credit.assigning import assign_all
 from jaxmem.training.credit.settings import CotFlow, Ctc, FineMem, Latent, Rlrr, Shear
 from jaxmem.training.gradient import deal, mean_gradient
 from jaxmem.training.groups import sampling_with
-from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure
+from jaxmem.training.grpo_loss import GrpoConstants, as_rollouts, measure
 from jaxmem_kernels import using
 from jaxmem_kernels.tpu import Tpu
 from tests.helpers import assert_close, random_delta, stack
@@ -171,7 +171,12 @@ def gradients(group, rollouts):
         settings = replace(GRPO, remat=bool(mesh) and not kernels)
         run = gradient_on(mesh, partial(measure, agent, settings))
         with by(kernels):
-            return run(arrays, Frozen(Base(here.model, None), here), deal(rows, 8, 1, mesh), KEY)
+            return run(
+                arrays,
+                GrpoConstants(BaseModel(here.model, None), here),
+                deal(rows, 8, 1, mesh),
+                KEY,
+            )
 
     return on
 

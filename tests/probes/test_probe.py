@@ -13,7 +13,7 @@ from jaxmem.memory.factorisations import singular_values
 from jaxmem.models.forward import forward
 from jaxmem.probes import windows as reader
 from jaxmem.probes.spectra import effective_rank, nuclear_norm, state_spectra
-from jaxmem.probes.tally import Tally, strata, summarise
+from jaxmem.probes.tally import SpectrumSums, strata, summarise
 from jaxmem.tokens import Tokens
 from jaxmem_kernels import delta_states
 from tests.helpers import assert_close, dense
@@ -50,7 +50,7 @@ def test_a_models_spectra_are_those_of_its_cache(hybrid):
 def test_consistency_is_spearmans_correlation_and_a_cosine():
     a, b, c = np.random.default_rng(0).integers(1, 6, (3, 2, 2, 9)).astype(float)
     c[:, 1] = np.nan  # a short window
-    tally = Tally.empty(2, 9).add(a).close_file().add(b).add(c).close_file()
+    tally = SpectrumSums.empty(2, 9).add(a).close_file().add(b).add(c).close_file()
     result = summarise(tally, [4, 8], [(0, n) for n in range(9)])
     found = result["consistency"]
 

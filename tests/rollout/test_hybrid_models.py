@@ -12,7 +12,7 @@ from jaxmem.memory.rows import encode_pairs, make_lesson
 from jaxmem.memory.rule import write
 from jaxmem.rollout.replay import replay
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.training.groups import play, room_for, sampling_with
+from jaxmem.training.groups import padding_for, play, sampling_with
 from tests import samples, tiny
 from tests.helpers import assert_close
 from tests.memory.oracles import FACTS, plain_sgd
@@ -43,7 +43,7 @@ def test_an_episodes_replay_gives_its_sampled_log_probabilities(hybrid, settings
     reader = replace(reader, agent=sampling_with(reader.agent, Sampler(0.8)))
     turns = tuple(jaxmem.Turn(f"Ada keeps {n} bees and a red kayak.") for n in range(8))
     episodes = [jaxmem.Episode("bees", turns, (jaxmem.Question("0", "Who keeps bees?", "Ada"),))]
-    room = room_for(reader.agent, reader.tokenizer, episodes, 1)
+    room = padding_for(reader.agent, reader.tokenizer, episodes, 1)
     [played] = play(reader, episodes, KEY[None], size=1, room=room)
     assert played.trajectory.steps.triggered.sum() > 1
     replayed = jax.jit(replay, static_argnums=0)(reader.agent, reader.params, played.trajectory)

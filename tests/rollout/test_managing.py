@@ -5,19 +5,19 @@ import jax.numpy as jnp
 import pytest
 
 from jaxmem.rollout.managing import (
-    Managing,
     Notebook,
+    NoteEditConfig,
     apply_edits,
     make_manager,
     most_alike,
     parse_edits,
 )
+from jaxmem.rollout.prompts import MANAGE
 from jaxmem.sampling.decode import generate
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.text.prompts import MANAGE
 from jaxmem.tokens import Tokens
 
-SETTINGS = Managing(notes=11, note_tokens=8, edits=4, shown=11)
+SETTINGS = NoteEditConfig(notes=11, note_tokens=8, edits=4, shown=11)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from jaxmem.sampling.decode import Generation
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.sampling.score import LOGIT_BLOCK, score
 from jaxmem.tokens import Tokens
-from jaxmem.training.groups import play, room_for, sampling_with
+from jaxmem.training.groups import padding_for, play, sampling_with
 
 TURNS = tuple(Turn(f"{name} keeps {n} bees and a red kayak.") for n, name in enumerate("ABCDEFGH"))
 QUESTIONS = (Question("0", "Who keeps bees?", "A"), Question("1", "What is red?", "a kayak"))
@@ -31,7 +31,7 @@ SEARCH = Episode("search", (), QUESTIONS, task=Task(tool, 0, ("Who?", "What?", "
 
 def rollout(reader, episode):
     reader = replace(reader, agent=sampling_with(reader.agent, Sampler(0.8)))
-    room = room_for(reader.agent, reader.tokenizer, [episode], 2)
+    room = padding_for(reader.agent, reader.tokenizer, [episode], 2)
     [played] = play(reader, [episode], jax.random.split(jax.random.key(0), 1), size=1, room=room)
     return reader.agent, reader.params, played.trajectory
 

@@ -6,7 +6,8 @@ import pytest
 
 import jaxmem
 from jaxmem import Turn
-from jaxmem.rollout.evidence import Evidence, Note
+from jaxmem.rollout.evidence import EvidenceIndex
+from jaxmem.rollout.notes import Note
 from tests.helpers import assert_close
 
 KEY = jax.random.key(0)
@@ -130,15 +131,15 @@ def test_bfloat16_writes_float32_fast_weights(checkpoint, tokenizer, settings):
         ("weights", []),
         (
             "retrieval",
-            ["[9 May] Bo: The bees stung me twice.\n", "[9 May] Ada: My sister keeps bees.\n"],
+            ["[9 May] Ada: My sister keeps bees.\n", "[9 May] Bo: The bees stung me twice.\n"],
         ),
         ("notes", ["[9 May] Who keeps bees? a sister\n"]),
     ],
 )
-def test_each_agent_gets_its_own_evidence_with_the_best_last(tokenizer, name, expected):
+def test_each_agent_gets_its_own_evidence_with_the_oldest_first(tokenizer, name, expected):
     notes = [Note("Who keeps bees?", "a sister", 2, "9 May"), Note("Who sold?", "Bo", 1, "8 May")]
     agent = jaxmem.make_agent(name)
-    found = Evidence(agent, tokenizer, TURNS, notes).find("Who keeps a bee?")
+    found = EvidenceIndex(agent, tokenizer, TURNS, notes).find("Who keeps a bee?")
     assert found == expected
 
 
@@ -147,16 +148,16 @@ def test_a_linked_note_is_found_by_its_keywords_and_brings_its_link(tokenizer):
         Note("Who is an apiarist?", "sister", 2, "", 2),
         Note("What has Ada?", "bees", 2, "", 2),
     ]
-    evidence = Evidence(
+    evidence = EvidenceIndex(
         jaxmem.make_agent("linked"), tokenizer, [*TURNS[1:2] * 2, *TURNS[2:4]], notes
     )
     lines = evidence.find("Name the apiarist.")
-    assert evidence.sources(lines) == [TURNS[3], TURNS[2]]
+    assert evidence.sources(lines) == [TURNS[2], TURNS[3]]
     assert "apiarist" not in "".join(lines)
 
 
 def test_the_oracle_gets_its_turns_in_order_and_of_too_many_the_best(tokenizer, settings):
-    find = Evidence(jaxmem.make_agent("oracle", settings), tokenizer, TURNS, []).find
+    find = EvidenceIndex(jaxmem.make_agent("oracle", settings), tokenizer, TURNS, []).find
     assert find("A kayak?", gold=TURNS[:2]) == [
         "[8 May] Ada: I moved to Lima.\n",
         "[8 May] Bo: I sold my kayak.\n",
@@ -168,7 +169,7 @@ def test_the_oracle_gets_its_turns_in_order_and_of_too_many_the_best(tokenizer, 
 def test_a_recalled_answer_brings_its_pair_and_is_not_shown_itself(tokenizer):
     pairs = [("Who sold kayaks?", "Bo"), ("Who keeps bees?", "Ada"), ("Who was stung?", "Bo")]
     notes = [Note(question, answer, 0, "") for question, answer in pairs]
-    search = Evidence(jaxmem.make_agent("notes"), tokenizer, TURNS, notes).find
+    search = EvidenceIndex(jaxmem.make_agent("notes"), tokenizer, TURNS, notes).find
     assert search("Name the apiarist.") == []
     assert search("Name the apiarist.", "Cy") == []
     assert search("Name the apiarist.", "Ada") == ["Who keeps bees? Ada\n"]
@@ -179,8 +180,8 @@ def test_evidence_stays_in_its_budget_and_reaches_inside_a_long_turn(tokenizer, 
     turns = [Turn("It is a day. " * 200 + "The kayak is red. " + "It is a day. " * 200)]
     notes = [Note("What is red?", "the kayak", 0, "")]
     agent = jaxmem.make_agent("hybrid", settings)
-    lines = Evidence(agent, tokenizer, turns, notes).find("kayak day")
-    assert "The kayak is red." in lines[-2] and lines[-1] == "What is red? the kayak\n"
+    lines = EvidenceIndex(agent, tokenizer, turns, notes).find("kayak day")
+    assert "The kayak is red." in "".join(lines) and "What is red? the kayak\n" in lines
     assert sum(len(tokenizer.encode(line)) for line in lines) <= 64
 
 

@@ -15,13 +15,14 @@ from jaxmem.batching import stack_padded, take
 from jaxmem.data.episodes import Episode, Question, Turn
 from jaxmem.evaluation.benchmarks import find_benchmark
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.training.base import Base
+from jaxmem.training.base import BaseModel
 from jaxmem.training.credit import traces
 from jaxmem.training.credit.assigning import make_assigner
-from jaxmem.training.credit.quizzes import Examiner
-from jaxmem.training.groups import Asked, Room, play, sampling_with
-from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure, with_credit
+from jaxmem.training.credit.quizzes import QuizWriter
+from jaxmem.training.groups import AnswerBatch, PaddingSpec, play, sampling_with
+from jaxmem.training.grpo_loss import GrpoConstants, as_rollouts, measure, with_credit
 from jaxmem.training.scorer import load_scorer
+from jaxmem.training.splits import load_examples
 from tests import samples, tiny
 from tests.helpers import assert_close
 
@@ -50,7 +51,7 @@ def test_the_flow_loss_has_the_gradient_of_the_papers_objective(model, tokenizer
         explorer("none", config, model, tokenizer),
         Episode("e", (), (Question("q", "Who?", "Ada"),)),
     )
-    played = list(play(reader, [episode] * 2, KEYS, size=2, room=Room(1, 8, 0)))
+    played = list(play(reader, [episode] * 2, KEYS, size=2, room=PaddingSpec(1, 8, 0)))
     assigner = make_assigner(config, find_benchmark("gsm8k"), tokenizer, [episode])
     trajectories, rewards = (
         stack_padded([assigner.with_target(reader, p) for p in played]),
@@ -61,7 +62,7 @@ def test_the_flow_loss_has_the_gradient_of_the_papers_objective(model, tokenizer
 
     def ours(model):
         one = partial(measure, reader.agent, config.grpo, {"model": model, "rule": None})
-        frozen = Frozen(Base(model, None), reader.params)
+        frozen = GrpoConstants(BaseModel(model, None), reader.params)
         return sum(one(frozen, take(batch, n), None)["loss"] for n in range(2))
 
     def log_probs(model, one):
@@ -124,7 +125,7 @@ def test_a_trace_names_the_step_behind_each_note_and_each_quiz(name, model, toke
         chunks.append("".join(texts))
         return [Question("", "Quiz?", "nothing that it says")]
 
-    [played] = play(reader, [episode], KEYS[:1], size=1, room=Room(1, 8, 256), quiz=quiz)
+    [played] = play(reader, [episode], KEYS[:1], size=1, room=PaddingSpec(1, 8, 256), quiz=quiz)
     notes, writes = played.known.notes, len(chunks)
     assert "".join(chunks).split() == " ".join(turn.text for turn in turns).split() and writes > 1
     assert all(turns[note.turn].text in chunks[note.step] for note in notes)
@@ -155,25 +156,40 @@ def test_a_trace_names_the_step_behind_each_note_and_each_quiz(name, model, toke
 @pytest.mark.slow
 def test_a_chunk_question_is_kept_only_if_the_model_answers_it(model, tokenizer, monkeypatch):
     config, asked = configured("prompts.extract.reply=Done"), []
-    examiner = Examiner(config, model, tokenizer, 5)
+    quiz_writer = QuizWriter(config, model, tokenizer, 5)
     texts = ["Ada keeps nine bees and a red kayak.", "Bo sold a van.", "Cy is in Oslo now."]
 
     def reply(reader, known, queries, *_):
         asked.extend(queries[0])
         answers = {note.question: note.answer for note in known[0].notes}
-        return [Asked(None, None, ["wrong"] + [answers[q.text] for q in queries[0][1:]], [])]
+        return [AnswerBatch(None, None, ["wrong"] + [answers[q.text] for q in queries[0][1:]], [])]
 
     monkeypatch.setattr("jaxmem.training.credit.quizzes.ask_together", reply)
-    kept = examiner(texts)
+    kept = quiz_writer(texts)
     assert len(asked) > 1 and len({query.preface for query in asked} & set(texts)) > 1
     assert [q.text for q in kept] == [query.text for query in asked[1:]]
-    assert examiner(texts) is kept
+    assert quiz_writer(texts) is kept
 
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("*.toml")), ids=lambda path: path.stem)
-def test_each_experiment_is_a_valid_configuration(path):
+def test_each_experiment_finds_episodes_that_its_methods_can_use(path, tokenizer, tmp_path):
     config = jaxmem.override(jaxmem.Training(), [], path)
-    assert "smollm" in path.stem or (config.model == "toy" and Path(config.data.train).exists())
+    if config.model != "toy":  # its data is published, and its first lines say to name the file
+        with pytest.raises(jaxmem.InputError, match=r"set data\.train"):
+            load_examples(config)
+        asked = {"question": "Who keeps 2 bees?", "answer": "#### 2"}
+        passage = {"title": "Bees", "context": "Ada keeps 2 bees.", "questions": [asked]}
+        record = {"gsm8k": asked, "squad": passage}[config.data.benchmark]
+        data = samples.write_lines(tmp_path / "data.jsonl", [record])
+        config = jaxmem.override(config, [f"data.train={data}"])
+    examples = load_examples(config)["train"]
+    if config.objective == "ranker":
+        assert all(len(example["replies"]) > 1 for example in examples)
+    else:
+        assert all(episode.questions for episode in examples)
+        without_ranker = jaxmem.override(config, ["credit.rlrr.ranker=''"])
+        make_assigner(without_ranker, find_benchmark(config.data.benchmark), tokenizer, examples)
+    assert examples
 
 
 def doubled(group, credit):

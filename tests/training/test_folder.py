@@ -1,7 +1,7 @@
 import pytest
 
 import jaxmem
-from jaxmem.parallel.processes import as_one_run
+from jaxmem.models.processes import as_one_run
 from jaxmem.training.folder import checkpoints_folder, claim, require_reach
 
 

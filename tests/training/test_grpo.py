@@ -21,7 +21,7 @@ from jaxmem.tokens import Tokens
 from jaxmem.training.base import make_base
 from jaxmem.training.gradient import deal
 from jaxmem.training.groups import sampling_with
-from jaxmem.training.grpo_loss import Frozen, as_rollouts, measure
+from jaxmem.training.grpo_loss import GrpoConstants, as_rollouts, measure
 from jaxmem.training.rewards import find_reward
 from jaxmem.training.splits import load_examples
 from jaxmem.training.update import TrainState, make_optimizer, update
@@ -126,7 +126,9 @@ def test_the_papers_configuration_traces_at_qwen3_4b_shapes(tokenizer):
         trainable, kept = {"model": master}, {"rule": params.rule}
         state = TrainState(trainable, optimizer.init(trainable), key, jnp.int32(0), kept)
         loss = partial(measure, agent, config.grpo)
-        return update(loss, optimizer, config.micro_batch, state, Frozen(base, params), batch)[0]
+        return update(
+            loss, optimizer, config.micro_batch, state, GrpoConstants(base, params), batch
+        )[0]
 
     shapes = decoder_config(tiny.QWEN3_4B)
     state = jax.eval_shape(lambda: step(random_model(shapes, key, jnp.float32)))

@@ -37,18 +37,8 @@ def run(tmp_path_factory):
     """The tiny experiment in two calls, and then moved."""
     out = tmp_path_factory.mktemp("meta") / "run"
     for steps in ("10", "30"):
-        main(
-            [
-                "train",
-                str(TINY),
-                "--out",
-                str(out),
-                "--steps",
-                steps,
-                "--set",
-                "data.held_out_episodes=1",
-            ]
-        )
+        small = [f"--set={change}" for change in ("data.held_out_episodes=1", "batch=2")]
+        main(["train", str(TINY), "--out", str(out), "--steps", steps, *small])
     return shutil.move(out, out.with_name("moved"))
 
 

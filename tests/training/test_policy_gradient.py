@@ -15,10 +15,10 @@ from jaxmem.rollout.params import prepare
 from jaxmem.rollout.replay import Replayed
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.tokens import Tokens
-from jaxmem.training.base import Base
+from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Grpo
 from jaxmem.training.groups import sampling_with
-from jaxmem.training.grpo_loss import Frozen, Rollout, as_rollouts, measure
+from jaxmem.training.grpo_loss import GrpoConstants, Rollout, as_rollouts, measure
 from jaxmem.training.policy_gradient import group_advantages, token_sums, token_weights
 from tests.helpers import assert_close
 
@@ -152,7 +152,7 @@ def test_the_expected_gradient_is_that_of_the_exactly_enumerated_reward(problem,
     advantages = group_advantages(groups)[..., 0] @ p * 2**0.5
     rollouts = Rollout(drawn, advantages, p, p)
     one = partial(measure, problem.agent, replace(Grpo(), meta_gradient=mode))
-    frozen = Frozen(Base(model, None), problem.params)
+    frozen = GrpoConstants(BaseModel(model, None), problem.params)
 
     def loss(model):
         arrays = {"model": model, "rule": problem.params.rule}
@@ -182,7 +182,10 @@ def test_only_the_named_kinds_are_in_the_loss(problem, model, kind):
 
     # With a ratio and an advantage of 1, each token in the loss lowers it by 1.
     loss = jax.jit(partial(measure, problem.agent, Grpo(tokens=(kind,))))
-    frozen, rollout = Frozen(Base(model, None), problem.params), Rollout(trajectory, one, one, one)
+    frozen, rollout = (
+        GrpoConstants(BaseModel(model, None), problem.params),
+        Rollout(trajectory, one, one, one),
+    )
     measured = loss({"rule": problem.params.rule}, frozen, rollout, None)
     assert measured["loss"] == pytest.approx(-counts[kind], abs=0.01)
 
@@ -192,7 +195,7 @@ def test_leaving_out_tied_groups_keeps_the_gradient(problem, model):
     drawn = take(problem.roll(model, model, jax.random.split(jax.random.key(0), GROUP)), slice(4))
     batch = as_rollouts(Grpo(), drawn, jnp.array([[1.0, 1], [0, 1]]), jnp.ones(4))
     assert batch.trajectory.answers.generation.chosen.any((1, 2)).tolist() == [0, 0, 1, 1]
-    frozen = Frozen(Base(model, None), problem.params)
+    frozen = GrpoConstants(BaseModel(model, None), problem.params)
 
     @jax.jit
     @jax.grad

@@ -13,7 +13,7 @@ import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
-from jaxmem.text.conversations import encode_conversation
+from jaxmem.models.conversations import encode_conversation
 from jaxmem.training import sft as sft_module
 from jaxmem.training import trainer
 from jaxmem.training.gradient import deal, mean_gradient
@@ -26,6 +26,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+@pytest.mark.slow
 def test_a_run_that_is_terminated_then_killed_resumes_to_the_uninterrupted_one(sft, tmp_path):
     # A pause at each report gives the signals time to land in the middle of the run.
     code = (

@@ -13,14 +13,14 @@ import jaxmem
 from jaxmem.cli.main import main
 from jaxmem.data import bundled
 from jaxmem.data.episodes import Episode, Turn
-from jaxmem.rollout.conversing import in_dialogue
+from jaxmem.models.conversations import encode_conversation
 from jaxmem.rollout.replay import replay
 from jaxmem.sampling.form import Option
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.text.conversations import encode_conversation
 from jaxmem.training.groups import play_dialogues, sampling_with
 from jaxmem.training.scorer import load_scorer
 from jaxmem.training.splits import load_examples
+from jaxmem.users.conversing import in_dialogue
 from jaxmem.users.scene import Cast, Move, Result
 from tests import tiny
 from tests.samples import write_lines
@@ -153,10 +153,14 @@ def training(checkpoint, *changes):
 
 @pytest.mark.slow
 def test_ctc_learns_from_the_turns_what_the_outcome_does_not_say(checkpoint, remote, tmp_path):
+    pleased = []
+
     def user(prompt):
         """Pleased by an `e` at first. Its next turn undoes that, so every outcome is the same."""
         first, *later = re.findall("^Agent: (.*)", prompt, re.MULTILINE) or [""]
         change = 5 * ("e" in first) * (-1 if later else 1)
+        if not later and re.search("^Agent: ", prompt, re.MULTILINE):
+            pleased.append(bool(change))
         return reaction(-change, change)
 
     changes = [*remote(user), "credit.methods=['ctc']", "dialogue.reply_tokens=1", "steps=8"]
@@ -164,7 +168,9 @@ def test_ctc_learns_from_the_turns_what_the_outcome_does_not_say(checkpoint, rem
     changes += [f"data.train={write_lines(tmp_path / 'one.jsonl', [SCENARIO])}"]
     jaxmem.train(training(checkpoint, *changes), tmp_path / "run")
     steps, samples = (lines(tmp_path / f"run/{name}.jsonl") for name in ("metrics", "samples"))
-    assert {line["reward"] for line in steps} == {0} and not all(line["tied"] for line in steps)
+    assert {line["reward"] for line in steps} == {0} and len(pleased) == 8 * 12
+    alike = [len(set(pleased[first : first + 12])) == 1 for first in range(0, 8 * 12, 12)]
+    assert [line["tied"] for line in steps] == alike and not all(alike)
     firsts = [line[end]["transcript"][1]["text"] for line in samples for end in ("best", "worst")]
     assert all("e" in text for text in firsts[-6:]) and not all("e" in text for text in firsts[:6])
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxmem.data.episodes import Episode, Question, Turn
-from jaxmem.host.files import read_json_object, read_text
-from jaxmem.host.records import read_records
+from jaxmem.data.files import read_json_object, read_text
+from jaxmem.data.json_records import read_records
 
 _FOLDER = Path(__file__).parent
 

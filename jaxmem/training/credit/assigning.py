@@ -15,20 +15,20 @@ from jaxmem.batching import bucket, stack_padded, take
 from jaxmem.data.episodes import Episode
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark
+from jaxmem.models.mesh import rows_of
+from jaxmem.models.processes import arrays_from_all, from_all, my_share
 from jaxmem.models.sharding import mesh_of, over_mesh
-from jaxmem.parallel.mesh import rows_of
-from jaxmem.parallel.processes import arrays_from_all, from_all, my_share
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import Trajectory
 from jaxmem.rollout.params import Params
 from jaxmem.rollout.replay import TARGET, actions_of, replay
 from jaxmem.rollout.text_io import TextAgent
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.training.config import Training
 from jaxmem.training.credit import traces
 from jaxmem.training.credit.base import ANSWERING, Credit, Group, Method, assign
 from jaxmem.training.credit.layout import in_order
-from jaxmem.training.groups import Played
+from jaxmem.training.groups import PlayedEpisode
 from jaxmem.training.scorer import Scorer, load_scorer
 
 _FROM_THE_MODEL = frozenset({"states", "last_states", "likelihood"})
@@ -108,14 +108,14 @@ def _in_parts(f: Any, rows: Any, size: int) -> Iterator[Any]:
 
 
 @dataclass(frozen=True)
-class Assigner:
+class CreditAssigner:
     config: Training
     benchmark: Benchmark
     ranker: Scorer | None
     answer_tokens: int
     """Of the longest right answer."""
 
-    def with_target(self, reader: TextAgent, played: Played) -> Trajectory:
+    def with_target(self, reader: TextAgent, played: PlayedEpisode) -> Trajectory:
         if "likelihood" not in self.config.credit.needs:
             return played.trajectory
         cue, tokenizer = self.config.credit.cot_flow.cue, reader.tokenizer
@@ -128,7 +128,7 @@ class Assigner:
     def __call__(
         self,
         reader: TextAgent,
-        played: Sequence[Played],
+        played: Sequence[PlayedEpisode],
         trajectories: Trajectory,
         scores: Sequence[Sequence[float | None]],
         rewards: np.ndarray,
@@ -169,7 +169,7 @@ class Assigner:
     def _row(
         self,
         reader: TextAgent,
-        played: Played,
+        played: PlayedEpisode,
         reward: float,
         scores: Sequence[float | None],
         looked: dict[str, Any],
@@ -209,13 +209,13 @@ class Assigner:
 
 def make_assigner(
     config: Training, benchmark: Benchmark, tokenizer: Tokenizer, episodes: Sequence[Episode]
-) -> Assigner:
+) -> CreditAssigner:
     path, needs = config.credit.rlrr.ranker, config.credit.needs
     require(not path or "ranking" in needs, 'credit.rlrr.ranker needs credit.methods = ["rlrr"].')
     answers = {q.answer for q in _asked(episodes)} if "likelihood" in needs else ()
     lengths = (len(tokenizer.encode(space + answer)) for answer in answers for space in ("", " "))
     ranker = load_scorer(path, "ranker") if path else None
-    return Assigner(config, benchmark, ranker, max(lengths, default=0))
+    return CreditAssigner(config, benchmark, ranker, max(lengths, default=0))
 
 
 def _stacked(rows: Sequence[Group]) -> Group:
@@ -231,5 +231,5 @@ def _stacked(rows: Sequence[Group]) -> Group:
     return stacked
 
 
-def _as_ranked(played: Played) -> tuple[str, str]:
+def _as_ranked(played: PlayedEpisode) -> tuple[str, str]:
     return "\n".join(q.text for q in played.episode.questions), "\n".join(played.replies)

@@ -7,22 +7,24 @@ from functools import cache
 from jaxmem.data.episodes import Question, Turn
 from jaxmem.evaluation.metrics import contains, squad_f1
 from jaxmem.models.decoder import Decoder
-from jaxmem.rollout.agents import Settings, make_agent, seed_key
+from jaxmem.models.tokenizer import Tokenizer
+from jaxmem.rollout.agents import AgentSettings, make_agent, seed_key
 from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.text_io import Query, TextAgent
 from jaxmem.sampling.sampler import GREEDY
-from jaxmem.text.tokenizer import Tokenizer
-from jaxmem.training.groups import Room, ask_together
+from jaxmem.training.groups import PaddingSpec, ask_together
 
 
 def answered(reply: str, question: Question) -> bool:
     return bool(contains(reply, question)) or squad_f1(reply, question) >= 0.5
 
 
-class Examiner:
+class QuizWriter:
     """Called with the texts of a chunk's spans. Each chunk is worked on once."""
 
-    def __init__(self, settings: Settings, model: Decoder, tokenizer: Tokenizer, most: int) -> None:
+    def __init__(
+        self, settings: AgentSettings, model: Decoder, tokenizer: Tokenizer, most: int
+    ) -> None:
         extraction, room = settings.extraction, settings.span_tokens + 8
         blind = Extraction(
             pairs=most,
@@ -36,7 +38,7 @@ class Examiner:
         agent = make_agent("notes", replace(own, span_tokens=room, context_budget=4 * room))
         agent = replace(agent, evidence=())
         self._reader = TextAgent.create(agent, model, tokenizer, seed_key(0))
-        self._room, self._most = Room(2 * most, 2 * blind.question_tokens, 2 * room), most
+        self._room, self._most = PaddingSpec(2 * most, 2 * blind.question_tokens, 2 * room), most
         self._questions = cache(self._write)
 
     def __call__(self, texts: Sequence[str]) -> list[Question]:

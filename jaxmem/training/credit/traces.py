@@ -8,18 +8,18 @@ import numpy as np
 
 from jaxmem.evaluation.benchmarks import Benchmark
 from jaxmem.evaluation.scoring import share_held
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.extraction import Action
 from jaxmem.rollout.params import Params
 from jaxmem.sampling.decode import Generation
-from jaxmem.text.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
 from jaxmem.training.credit.base import MemoryTrace
 from jaxmem.training.credit.quizzes import answered
-from jaxmem.training.groups import Played
+from jaxmem.training.groups import PlayedEpisode
 
 
-def turn_progress(played: Played, benchmark: Benchmark, params: Params) -> np.ndarray:
+def turn_progress(played: PlayedEpisode, benchmark: Benchmark, params: Params) -> np.ndarray:
     """By step. For a text, it is the share of the answers that a write's notes first hold."""
     steps, task, known = played.trajectory.steps, played.episode.task, played.known
     progress = np.full(len(steps.triggered), np.nan, np.float32)
@@ -44,7 +44,7 @@ def turn_progress(played: Played, benchmark: Benchmark, params: Params) -> np.nd
 
 
 def memory_trace(
-    played: Played, scores: Sequence[float | None], params: Params, tokenizer: Tokenizer
+    played: PlayedEpisode, scores: Sequence[float | None], params: Params, tokenizer: Tokenizer
 ) -> MemoryTrace:
     steps, known, questions = played.trajectory.steps, played.known, played.episode.questions
     cited, each = np.zeros((len(questions), len(steps.triggered))), iter(played.cited)
@@ -68,7 +68,9 @@ def memory_trace(
     return MemoryTrace(*(np.array(x, np.float32) for x in parts))  # type: ignore[arg-type]
 
 
-def thought_lengths(played: Played, cue: str, params: Params, tokenizer: Tokenizer) -> np.ndarray:
+def thought_lengths(
+    played: PlayedEpisode, cue: str, params: Params, tokenizer: Tokenizer
+) -> np.ndarray:
     """The tokens of each answer before the cue or, if it has none, before its end."""
 
     def length(ids: list[int]) -> int:
@@ -90,7 +92,7 @@ def target_ids(answer: str, cue: str, agent: Agent, tokenizer: Tokenizer) -> lis
 
 
 def right_answers(
-    played: Played,
+    played: PlayedEpisode,
     lengths: np.ndarray,
     cue: str,
     targets: list[list[int]],

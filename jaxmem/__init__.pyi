@@ -1,0 +1,37 @@
+from .cli.demo import run_demo as run_demo
+from .data.episodes import Episode as Episode
+from .data.episodes import Question as Question
+from .data.episodes import Task as Task
+from .data.episodes import Turn as Turn
+from .data.user_files import read_file as read_file
+from .errors import InputError as InputError
+from .evaluation.benchmarks import Benchmark as Benchmark
+from .evaluation.compare import compare as compare
+from .evaluation.datasets import dataset_builder as dataset_builder
+from .evaluation.experiment import read_experiment as read_experiment
+from .evaluation.predictions import score as score
+from .evaluation.runner import evaluate as evaluate
+from .evaluation.settings import Settings as Settings
+from .hardware.bench import bench as bench
+from .hardware.plan import plan as plan
+from .memory.chain import quiz as quiz
+from .memory.chain import write_all as write_all
+from .memory.unrolling import Unrolling as Unrolling
+from .models.checkpoint import load_model as load_model
+from .models.forward import logits as logits
+from .models.tokenizer import load_tokenizer as load_tokenizer
+from .probes.probe import Probing as Probing
+from .probes.probe import probe as probe
+from .probes.prune import Pruning as Pruning
+from .probes.prune import prune as prune
+from .rollout.agents import make_agent as make_agent
+from .rollout.text_io import TextAgent as TextAgent
+from .settings import override as override
+from .store.memory import Memory as Memory
+from .tokens import Tokens as Tokens
+from .training.config import Training as Training
+from .training.trainer import train as train
+from .users.profiles import Profiling as Profiling
+from .users.profiles import evolve_profile as evolve_profile
+
+__version__: str

@@ -1,0 +1,43 @@
+"""An agent's settings beside those of the benchmarks, the judge and the mesh.
+
+This module also registers `jaxmem.users`, and is the only one here that refers to it.
+"""
+
+import pkgutil
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from jaxmem.data.clbench import ClBench
+from jaxmem.data.longmemeval import LongMemEval
+from jaxmem.data.recall import Recall
+from jaxmem.data.search import Search
+from jaxmem.data.squad import Squad
+from jaxmem.evaluation.endpoint import Endpoint
+from jaxmem.models.mesh import MeshSettings
+from jaxmem.rollout.agents import AgentSettings
+from jaxmem.users.settings import Chronos, Dialogue, User
+
+
+@dataclass(frozen=True)
+class Settings(AgentSettings):
+    """Everything that `--set KEY=VALUE` can change. `override` makes a changed copy."""
+
+    recall: Recall = field(default_factory=Recall)
+    squad: Squad = field(default_factory=Squad)
+    longmemeval: LongMemEval = field(default_factory=LongMemEval)
+    search: Search = field(default_factory=Search)
+    clbench: ClBench = field(default_factory=ClBench)
+    chronos: Chronos = field(default_factory=Chronos)
+    dialogue: Dialogue = field(default_factory=Dialogue)
+    user: User = field(default_factory=User)
+    judge: Endpoint = field(default_factory=Endpoint)
+    mesh: MeshSettings = field(default_factory=MeshSettings)
+
+
+OF_THE_RUN = tuple(part.name for part in fields(Settings)[len(fields(AgentSettings)) :])
+"""The settings that belong to an evaluation as a whole, and not to an agent."""
+
+
+def dialogue_plugin() -> Any:
+    """A module with `BENCHMARKS` and `make_runner`. It imports this package, so it loads late."""
+    return pkgutil.resolve_name("jaxmem.users.evaluation")

@@ -1,1 +1,0 @@
-"""Work that stays on the host: files, downloads, retrieval and progress."""

@@ -1,1 +1,0 @@
-"""A mesh of devices and the processes that drive it. Without one, all of this does nothing."""

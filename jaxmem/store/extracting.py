@@ -1,0 +1,104 @@
+"""Giving entries their pairs, a batch of spans at a time, with each batch saved for resuming."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from msgspec.structs import replace
+
+from jaxmem.data.dates import dated
+from jaxmem.data.episodes import Turn
+from jaxmem.data.files import digest, read_json, write_text
+from jaxmem.data.progress import Report
+from jaxmem.envs.base import Spans
+from jaxmem.envs.spans import cut_spans
+from jaxmem.envs.stream import StreamShape
+from jaxmem.errors import InputError
+from jaxmem.rollout.agents import seed_key
+from jaxmem.rollout.extraction import extract
+from jaxmem.store.base import LoadedModel, extractor_for
+from jaxmem.store.entries import as_turn, statements
+from jaxmem.store.log import Entry
+from jaxmem.store.settings import MemorySettings, fixed
+from jaxmem.tokens import Tokens
+
+_SPANS = 32  # in one compiled call, which reads the prompt's examples once
+_LEAST_TEXT = 12  # tokens of a span that a name and a time must leave
+
+_extract = jax.jit(extract, static_argnames="settings")
+Found = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class EntryExtractor:
+    """An entry's pairs depend on that entry alone, so forgetting one leaves the others right."""
+
+    base: LoadedModel
+    settings: MemorySettings
+    seed: int
+    scratch: Path
+
+    def with_pairs(
+        self, entries: Sequence[Entry], earlier: Iterable[Entry], report: Report
+    ) -> tuple[Entry, ...]:
+        """An entry that is the same as an `earlier` one takes its pairs, at no cost."""
+        known = {_content(entry): list(entry.pairs) for entry in earlier if entry.text}
+        new: dict[Entry, Found] = {
+            content: [] for content in map(_content, entries) if content not in known
+        }
+        spans = [(entry, ids) for entry in new for ids in self._spans(entry)]
+        for first in range(0, len(spans), _SPANS):
+            report("extracting", first, len(spans))
+            owners, batch = zip(*spans[first : first + _SPANS], strict=True)
+            for owner, pairs in zip(owners, self._saved_or_extracted(batch), strict=True):
+                new[owner] += pairs
+        known |= new
+        return tuple(replace(e, pairs=tuple(known[_content(e)])) if e.text else e for e in entries)
+
+    def _spans(self, entry: Entry) -> list[list[int]]:
+        if entry.role and entry.role not in self.settings.roles:
+            return []
+        turn, tokenizer, size = as_turn(entry), self.base.tokenizer, self.settings.span_tokens
+        if entry.role:
+            turn = Turn(statements(turn.text), turn.speaker, turn.time)
+        read = dated(turn)
+        heading = f"[{read.time}]\n" * bool(read.time) + f"{read.speaker}:" * bool(read.speaker)
+        if turn.text.strip() and len(tokenizer.encode(heading)) > size - _LEAST_TEXT:
+            turn = Turn(f"{heading} {read.text}")
+        return [span.ids for span in cut_spans([turn], tokenizer, StreamShape(size, size))]
+
+    def _saved_or_extracted(self, spans: Sequence[list[int]]) -> list[Found]:
+        path = self.scratch / f"{digest(fixed(self.settings), self.seed, spans)}.json"
+        with suppress(InputError):
+            return [[(q, a) for q, a in pairs] for pairs in read_json(path)]
+        found = self._extracted(spans)
+        write_text(path, json.dumps(found))
+        return found
+
+    def _extracted(self, spans: Sequence[list[int]]) -> list[Found]:
+        settings, padded = self.settings, [*spans, *[[]] * (_SPANS - len(spans))]
+        seeds = jnp.array([int(digest(ids)[:7], 16) for ids in padded])
+        pairs, _ = _extract(
+            settings.extraction,
+            extractor_for(self.base, settings.agent("notes")),
+            self.base.model,
+            {},
+            Spans(Tokens.batch(padded, settings.span_tokens), seeds, None),
+            task=Tokens.empty(0),
+            earlier=Tokens.empty(0),
+            key=seed_key(self.seed),
+        )
+        questions, answers = (
+            [self.base.tokenizer.decode(ids).strip() for ids in half.to_lists()]
+            for half in (pairs.questions, pairs.answers)
+        )
+        flat, each = list(zip(questions, answers, strict=True)), settings.extraction.pairs
+        return [list(filter(all, flat[n * each : (n + 1) * each])) for n in range(len(spans))]
+
+
+def _content(entry: Entry) -> Entry:
+    return replace(entry, id="", pairs=())

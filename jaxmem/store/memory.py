@@ -1,0 +1,298 @@
+"""`Memory`: one user's folder, over a model that all users share."""
+
+import logging
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from jaxmem.data.files import digest
+from jaxmem.data.progress import Report, silent, within
+from jaxmem.data.records import Message, find_records
+from jaxmem.data.user_files import read_file
+from jaxmem.errors import InputError, require, unknown
+from jaxmem.memory.rule import MemoryState
+from jaxmem.models.fast_weights import FastWeights
+from jaxmem.rollout.evidence import EvidenceIndex
+from jaxmem.store.adapter import Exported, check_export, export_adapter
+from jaxmem.store.entries import entries_of, with_unique_ids
+from jaxmem.store.extracting import EntryExtractor
+from jaxmem.store.folder import MemoryFolder
+from jaxmem.store.log import CHAT, Entry, Log, Part, find, label, source_of, summarise, without
+from jaxmem.store.opening import OpenedFolder, open_folder
+from jaxmem.store.replies import ChatRequest, find_evidence, index_of, pieces, respond, whole
+from jaxmem.store.weights import (
+    Replay,
+    load_weights,
+    save_weights,
+    warn_of_long_pairs,
+    weight_names,
+)
+
+Messages = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+"""Each has `role` and `content`, and perhaps a `name`, `time` and `id`. A string is a user's."""
+_AGENTS = ("hybrid", "weights", "text", "notes", "retrieval", "none")
+_log = logging.getLogger(__name__)
+
+
+class Learned(NamedTuple):
+    source: str
+    outcome: str
+    """new, changed or unchanged."""
+    pairs: int
+
+
+class Evidence(NamedTuple):
+    text: str
+    source: str
+    """A file's path, or `chat`."""
+    id: str
+    """Of the message, if it is from one."""
+
+
+class Reply(NamedTuple):
+    question: str
+    answer: str
+    evidence: list[Evidence]
+
+
+class Memory:
+    """Each call starts from what is on the disk, and each change is there when it returns."""
+
+    def __init__(self, opened: OpenedFolder, report: Report) -> None:
+        """Use `Memory.open`."""
+        self._opened, self._report = opened, report
+        self._folder, self._base, self._settings, _ = opened
+        self._replay = Replay(self._base, self._settings, self._folder)
+        self._state = "", MemoryState({})
+        self._index: tuple[Any, EvidenceIndex] | None = None
+
+    @classmethod
+    def open(
+        cls,
+        folder: str | Path,
+        model: str | Path | None = None,
+        *,
+        settings: Sequence[str] = (),
+        seed: int | None = None,
+        report: Report = silent,
+    ) -> "Memory":
+        """Opens the memory in `folder`, or starts one if that is empty or missing.
+
+        Args:
+            model: a Hugging Face id or a folder. It is loaded once, however many memories name it.
+                Without it, the memory's own or, for a new one, the default.
+            settings: `KEY=VALUE` strings, over the memory's own.
+            report: is told of the progress of all later calls.
+        """
+        place = MemoryFolder(Path(folder).expanduser().absolute())
+        return cls(open_folder(place, model, settings, seed), report)
+
+    def learn(self, *files: str | Path) -> list[Learned]:
+        """Adds documents, chats and ready pairs: all of them, or none."""
+        require(
+            all(isinstance(file, str | Path) for file in files),
+            "Pass each file as its own argument: learn(*files).",
+        )
+        read = {source_of(file): read_file(file) for file in files}
+        results = []
+        with self._folder.locked():
+            before = log = self._opened.read()
+            for source, records in read.items():
+                part = next((part for part in log.parts if part.source == source), None)
+                outcome = "new" if part is None else "unchanged"
+                if part is None or part.digest != digest(records):
+                    outcome = "changed" if part else "new"
+                    entries = self._with_pairs(with_unique_ids(entries_of(records)), log, source)
+                    part, log = Part(source, digest(records), entries), without(log, source)
+                    log = replace(log, parts=(*log.parts, part))
+                results.append(Learned(source, outcome, sum(len(e.pairs) for e in part.entries)))
+            if log is not before:
+                self._commit(log, before, read)
+        return results
+
+    def observe(self, messages: Messages) -> list[str]:
+        """Keeps new messages, and returns their ids. `recall` finds them at once.
+
+        A message without a time gets the present one. One whose id is known is not kept again.
+        """
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        parsed = [m._replace(id=m.id or uuid.uuid4().hex[:8]) for m in _parse(messages)]
+        require(all(m.id != CHAT for m in parsed), f"The id {CHAT!r} names the whole chat.")
+        with self._folder.locked():
+            log = self._opened.read()
+            known, new = {e.id: e for source, e in log.entries() if source == CHAT}, []
+            for entry in entries_of(m._replace(time=m.time or now) for m in parsed):
+                if entry.id not in known:
+                    new.append(known.setdefault(entry.id, entry))
+                require(
+                    known[entry.id].text == entry.text,
+                    f"The id {entry.id!r} belongs to another message. Forget that one first.",
+                )
+            self._folder.write(replace(log, pending=(*log.pending, *new)))
+        return [message.id for message in parsed]
+
+    def flush(self) -> int:
+        """Writes the observed messages into the weights, and returns how many pairs they gave."""
+        with self._folder.locked():
+            log = self._opened.read()
+            if not log.pending:
+                return 0
+            entries = self._with_pairs(log.pending, log, CHAT)
+            parts = (*log.parts, Part(CHAT, "", entries))
+            self._commit(replace(log, parts=parts, pending=()), log, [CHAT])
+        return sum(len(entry.pairs) for entry in entries)
+
+    def forget(self, name: str | Path) -> str:
+        """Removes a source, `SOURCE#ID` or a message's id, and returns its full name."""
+        with self._folder.locked():
+            log = self._opened.read()
+            # An interrupted call may have left things of a source that the log does not have.
+            file, known = source_of(name), {source for source, _ in log.entries()}
+            half_read = file not in known and self._folder.unfinished(file).exists()
+            self._folder.sweep(weight_names(log)[-1], [*known, file])
+            if half_read:
+                return file
+            found = find(log, str(name))
+            self._commit(without(log, *found), log)
+        return label(*found)
+
+    def show(self) -> dict[str, Any]:
+        return summarise(self._opened.read())
+
+    def recall(self, question: str) -> list[Evidence]:
+        """The pairs and passages that a reply would be shown, the oldest first."""
+        request = self._request([question], "hybrid")
+        return _cited(request, *find_evidence(self._base, self._settings.answering, [request]))
+
+    def fast_weights(self) -> FastWeights:
+        """Δ, as `jaxmem.logits` takes it."""
+        return self._current(self._opened.read()).fast_weights
+
+    def ask(
+        self, questions: str | Sequence[str], *, agent: str = "hybrid", seed: int | None = None
+    ) -> list[Reply]:
+        """Answers each question as a chat of its own. `seed` matters only to a sampler."""
+        questions = [questions] if isinstance(questions, str) else questions
+        require(
+            all(isinstance(question, str) for question in questions),
+            "`ask` takes questions as strings. `generate` takes messages.",
+        )
+        require(all(question.strip() for question in questions), "A question is empty.")
+        request, answering = self._request(questions, agent, seed), self._settings.answering
+        replies: list[Reply] = []
+        for first in range(0, len(questions), answering.batch):
+            self._report("answering", first, len(questions))
+            some = slice(first, first + answering.batch)
+            batch = [request._replace(chats=request.chats[some])]
+            answers, evidence = respond(self._base, answering, batch)
+            replies += map(
+                Reply, questions[some], whole(answers), (_cited(request, x) for x in evidence)
+            )
+        return replies
+
+    def generate(self, messages: Messages, *, agent: str = "hybrid") -> str:
+        """The next reply of a chat. The messages are not observed."""
+        return self.generate_batch([self], [messages], agent=agent)[0]
+
+    def stream(self, messages: Messages, *, agent: str = "hybrid") -> Iterator[str]:
+        """`generate`, a piece at a time."""
+        batch = [self._request([messages], agent)]
+        so_far, _ = respond(self._base, self._settings.answering, batch)
+        return pieces(text for [text] in so_far)
+
+    @staticmethod
+    def generate_batch(
+        memories: Sequence["Memory"], chats: Sequence[Messages], *, agent: str = "hybrid"
+    ) -> list[str]:
+        """`generate` for each memory and its chat, decoded together where their shapes allow."""
+        require(len(memories) == len(chats), "Pass one chat for each memory.")
+        users = [m._request([chat], agent) for m, chat in zip(memories, chats, strict=True)]
+        groups = defaultdict(list)
+        for number, (memory, user) in enumerate(zip(memories, users, strict=True)):
+            ranks = frozenset((site, len(b)) for site, (_, b) in user.fast_weights.items())
+            groups[memory._base, memory._settings.answering, ranks].append(number)
+        texts: dict[int, str] = {}
+        for (base, answering, _), numbers in groups.items():
+            for first in range(0, len(numbers), answering.batch):
+                some = numbers[first : first + answering.batch]
+                answers, _ = respond(base, answering, [users[number] for number in some])
+                texts |= zip(some, whole(answers), strict=True)
+        return [texts[number] for number in range(len(users))]
+
+    def export(self, out: str | Path, *, max_rank: int | None = None) -> Exported:
+        """Writes a PEFT adapter, with the prompt's prefix and the notes beside it."""
+        check_export(out := Path(out).expanduser(), max_rank)
+        log = self._opened.read()
+        if log.pending:
+            _log.warning("%d observed messages are left out: flush them first.", len(log.pending))
+        state = self._current(log)
+        return export_adapter(self._base, self._settings, log, state, out, max_rank, self._report)
+
+    def _with_pairs(self, entries: Sequence[Entry], log: Log, source: str) -> tuple[Entry, ...]:
+        name, scratch = Path(source).name, self._folder.unfinished(source)
+        extracting = EntryExtractor(self._base, self._settings, log.seed, scratch)
+        earlier = (entry for part in log.parts for entry in part.entries)
+        found = extracting.with_pairs(entries, earlier, within(name, self._report))
+        warn_of_long_pairs(self._base.tokenizer, name, found)
+        return found
+
+    def _commit(self, log: Log, before: Log, finished: Iterable[str] = ()) -> None:
+        """The old weights go only after the new log is in place, so either is whole."""
+        weights, name = self._replay.weights(log, self._report, save=True), weight_names(log)[-1]
+        self._folder.write(replace(log, usage=weights.usage))
+        self._folder.sweep(name, finished)
+        self._state = name, weights.state
+        if weights.evicted > before.usage.evicted:
+            _log.warning(
+                "The weights are full: they have %d slots, and have had to clear %d. "
+                "Older answers fade from them, and stay as notes.",
+                weights.usage.capacity,
+                weights.evicted,
+            )
+
+    def _current(self, log: Log) -> MemoryState:
+        if (name := weight_names(log)[-1]) != self._state[0]:
+            if not (weights := load_weights(self._folder.weights(name))):
+                weights = self._replay.weights(log, self._report, save=False)
+                with suppress(InputError), self._folder.locked(wait=0):  # it may be read-only
+                    if weights.state.fast_weights and self._opened.read() == log:
+                        save_weights(self._folder.weights(name), weights)
+            self._state = name, weights.state
+        return self._state[1]
+
+    def _request(
+        self, chats: Sequence[Messages], agent: str, seed: int | None = None
+    ) -> ChatRequest:
+        if agent not in _AGENTS:
+            raise unknown("agent", agent, _AGENTS)
+        uses, log, index = self._settings.agent(agent), self._opened.read(), None
+        if uses.evidence:
+            if self._index is None or self._index[0] != (log, uses.evidence):
+                made = index_of(log, uses, self._base.tokenizer, self._settings.roles)
+                self._index = (log, uses.evidence), made
+            index = self._index[1]
+        delta = self._current(log).fast_weights if uses.reading.rule else {}
+        parsed = [_parse(chat) for chat in chats]
+        return ChatRequest(parsed, delta, index, log, log.seed if seed is None else seed)
+
+
+def _cited(request: ChatRequest, lines: Sequence[str]) -> list[Evidence]:
+    if request.evidence is None:
+        return []
+    places = [(source, entry.id) for source, entry in request.log.entries()]
+    return [Evidence(line.strip(), *places[request.evidence.turn_numbers[line]]) for line in lines]
+
+
+def _parse(messages: Messages) -> list[Message]:
+    if isinstance(messages, str):
+        return [Message("user", messages)]
+    records = list(find_records(messages, "messages"))
+    found = [record for record in records if isinstance(record, Message)]
+    require(len(found) == len(records), "A message has a role and a content. `learn` takes pairs.")
+    return found

@@ -1,0 +1,186 @@
+"""Replies to chats from a stored memory: the evidence, the prompt, and the text as it comes."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmem.data.episodes import Turn
+from jaxmem.data.files import digest
+from jaxmem.data.records import Message
+from jaxmem.errors import require
+from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.template import MARK
+from jaxmem.models.tokenizer import Tokenizer
+from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.evidence import EvidenceIndex, recalling
+from jaxmem.rollout.prompts import with_notes
+from jaxmem.sampling.stream import stream_tokens
+from jaxmem.store.base import LoadedModel
+from jaxmem.store.entries import as_turn, notes_of, statements
+from jaxmem.store.log import Entry, Log
+from jaxmem.store.settings import ChatConfig
+from jaxmem.store.weights import LONGEST_QUESTION
+
+
+def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+    """The template sees only marks, so no message can spell a special token."""
+    marked = [{"role": m.role, "content": f"{MARK}{n}{MARK}"} for n, m in enumerate(messages)]
+    ids = []
+    for number, part in enumerate(tokenizer.chat(marked).split(MARK)):
+        if number % 2:
+            ids += tokenizer.encode(messages[int(part)].content.strip())
+        else:
+            ids += tokenizer.encode_markup(part)
+    return ids
+
+
+def chat_prompt(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    lines: Sequence[str],
+    settings: ChatConfig,
+) -> list[int]:
+    """The system messages, and as many of the last exchanges as fit. Evidence opens the last."""
+    system = [message for message in messages if message.role == "system"]
+    turns = [message for message in messages if message.role != "system"]
+    asking = [number for number, turn in enumerate(turns) if turn.role == "user"]
+    if lines:
+        last = turns[asking[-1]]
+        turns[asking[-1]] = last._replace(content=with_notes(lines, last.content))
+
+    room, prompt = settings.context_tokens - settings.max_tokens, []
+    for first in sorted({0, *asking}, reverse=True):
+        longer = encode_chat(tokenizer, system + turns[first:])
+        if len(longer) > room:
+            break
+        prompt = longer
+    require(
+        bool(prompt),
+        f"The last message, with its evidence, makes a prompt of {len(longer)} tokens, and there "
+        f"is room for {room}. Shorten it, or raise answering.context_tokens.",
+    )
+    return prompt
+
+
+class UserPrompts(NamedTuple):
+    fast_weights: FastWeights
+    prompts: Sequence[list[int]]
+    seed: int
+
+
+def stream_replies(
+    base: LoadedModel, settings: ChatConfig, users: Sequence[UserPrompts]
+) -> Iterator[list[str]]:
+    """Yields all replies so far, user by user. Users have Δs of one shape, and as many prompts."""
+
+    def padded(count: int) -> int:
+        """Few sizes, so that few are compiled."""
+        return min(1 << (count - 1).bit_length(), settings.batch)
+
+    count, each = len(users), len(users[0].prompts)
+    rows = padded(each)
+    users = [*users, *[users[0]._replace(prompts=[])] * (padded(count) - count)]
+    prompts = [[*user.prompts, *[[]] * (rows - len(user.prompts))] for user in users]
+    seeds = [
+        [int(digest(user.seed, ids)[:7], 16) for ids in row]
+        for user, row in zip(users, prompts, strict=True)
+    ]
+    steps = stream_tokens(
+        base.model,
+        jax.tree.map(lambda *xs: jnp.stack(xs), *(user.fast_weights for user in users)),
+        prompts,
+        np.array(seeds, np.int32),
+        context=settings.context_tokens,
+        max_tokens=settings.max_tokens,
+        stops=base.tokenizer.stop_tokens,
+        sampler=settings.sampler,
+    )
+    replies: list[list[int]] = [[] for _ in range(count * each)]
+    yield [""] * len(replies)
+    for tokens in steps:
+        for reply, token in zip(replies, tokens[:count, :each].flat, strict=True):
+            reply += [int(token)] * (int(token) >= 0)
+        yield [base.tokenizer.decode(reply).strip() for reply in replies]
+
+
+def index_of(log: Log, agent: Agent, tokenizer: Tokenizer, roles: Sequence[str]) -> EvidenceIndex:
+    """Its turns are the log's entries. Of messages, only the statements of `roles` are found."""
+
+    def turn(entry: Entry) -> Turn:
+        is_fact = not entry.role or (entry.role in roles and statements(entry.text).strip())
+        return as_turn(entry) if is_fact else Turn("", time=entry.time)
+
+    return EvidenceIndex(agent, tokenizer, [turn(e) for _, e in log.entries()], notes_of(log))
+
+
+class ChatRequest(NamedTuple):
+    """One user's chats, with the parts of their memory that the agent uses."""
+
+    chats: Sequence[Sequence[Message]]
+    fast_weights: FastWeights
+    evidence: EvidenceIndex | None
+    log: Log
+    seed: int
+
+    @property
+    def questions(self) -> list[str]:
+        asked = [[m.content for m in chat if m.role == "user"] for chat in self.chats]
+        require(all(asked), "A chat needs a message from the user.")
+        return [texts[-1] for texts in asked]
+
+
+def find_evidence(
+    base: LoadedModel, settings: ChatConfig, batch: Sequence[ChatRequest]
+) -> list[list[str]]:
+    """The lines for each chat of each user. Δ is queried with the last user message alone."""
+    asked = [(request.evidence, question) for request in batch for question in request.questions]
+    recalled = [""] * len(asked)
+    if batch[0].evidence and batch[0].fast_weights:
+
+        def bare(question: str) -> list[int]:
+            fits = len(base.tokenizer.encode(question)) <= LONGEST_QUESTION
+            alone = [Message("user", question)]
+            return chat_prompt(base.tokenizer, alone, [], settings) if fits else []
+
+        users = [UserPrompts(r.fast_weights, list(map(bare, r.questions)), r.seed) for r in batch]
+        recalled = whole(stream_replies(base, recalling(settings), users))
+    return [
+        index.find(question, answer) if index else []
+        for (index, question), answer in zip(asked, recalled, strict=True)
+    ]
+
+
+def respond(
+    base: LoadedModel, settings: ChatConfig, batch: Sequence[ChatRequest]
+) -> tuple[Iterator[list[str]], list[list[str]]]:
+    """The replies as they grow, and their evidence. Δ misfires behind notes, so θ₀ reads those."""
+    evidence = find_evidence(base, settings, batch)
+    shown = iter(evidence)
+
+    def user(request: ChatRequest) -> UserPrompts:
+        prompts = [chat_prompt(base.tokenizer, c, next(shown), settings) for c in request.chats]
+        delta = request.fast_weights
+        if request.evidence:  # zeros, and not nothing, so that one compilation serves both passes
+            delta = jax.tree.map(jnp.zeros_like, delta)
+        return UserPrompts(delta, prompts, request.seed)
+
+    return stream_replies(base, settings, list(map(user, batch))), evidence
+
+
+def whole(replies: Iterator[list[str]]) -> list[str]:
+    return deque(replies, maxlen=1)[0]
+
+
+def pieces(texts: Iterator[str]) -> Iterator[str]:
+    """What each text adds to the one before. A character that lacks some bytes waits for them."""
+    shown = text = ""
+    for text in texts:
+        if len(ready := text.rstrip("\ufffd").rstrip()) > len(shown):
+            yield ready[len(shown) :]
+            shown = ready
+    if len(text) > len(shown):
+        yield text[len(shown) :]

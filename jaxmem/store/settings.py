@@ -1,0 +1,96 @@
+"""The settings of a stored memory. All but `answering` are fixed once it has learned something."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxmem.errors import require
+from jaxmem.memory.graft import Graft
+from jaxmem.memory.ridge import Ridge
+from jaxmem.memory.sgd import Sgd
+from jaxmem.models.template import Prompt
+from jaxmem.rollout.agents import Agent, AgentSettings, DecodeConfig, RuleName, make_agent
+from jaxmem.rollout.extraction import Extraction
+from jaxmem.rollout.prompts import EXTRACT, Prompts
+from jaxmem.settings import as_assignments, flatten, override
+
+
+@dataclass(frozen=True)
+class ChatConfig(DecodeConfig):
+    max_tokens: int = 128
+    batch: int = 8
+    context_tokens: int = 1024
+    """The most in a prompt and its reply together."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.context_tokens > self.max_tokens, "context_tokens must exceed max_tokens.")
+        require(not self.flow, "flow is for `jaxmem eval`. A stored memory cannot decode by it.")
+
+
+@dataclass(frozen=True)
+class MemoryPrompts:
+    extract: Prompt = EXTRACT
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    roles: tuple[Literal["system", "user", "assistant", "tool"], ...] = ("user", "tool")
+    """Whose messages are facts. The others are kept, but neither written nor recalled."""
+    span_tokens: int = 64
+    extraction: Extraction = field(default_factory=lambda: Extraction(batch=8))
+    rule: RuleName = "graft"
+    graft: Graft = field(default_factory=Graft)
+    ridge: Ridge = field(default_factory=Ridge)
+    sgd: Sgd = field(default_factory=Sgd)
+    prompts: MemoryPrompts = field(default_factory=MemoryPrompts)
+    answering: ChatConfig = field(default_factory=ChatConfig)
+
+    def __post_init__(self) -> None:
+        require(16 <= self.span_tokens <= 1024, "span_tokens must be from 16 to 1024.")
+        require(
+            self.extraction.independent,
+            "A stored memory extracts from each span alone, so that it can forget. Leave out "
+            "extraction.question_aware, under_fast_weights and earlier_tokens.",
+        )
+
+    def of_agents(self) -> AgentSettings:
+        """The same settings for the parts that an episode is made of."""
+        shared = {field.name for field in fields(self)} - {"roles", "prompts"}
+        settings = AgentSettings(**{name: getattr(self, name) for name in shared})
+        return replace(settings, prompts=Prompts(self.prompts.extract))
+
+    def agent(self, name: str) -> Agent:
+        """The same as `NAME-chat` in an evaluation."""
+        return make_agent(f"{name}-chat", self.of_agents())
+
+
+def fixed(settings: MemorySettings) -> dict[str, Any]:
+    """What a memory stores of its settings."""
+    values = {k: v for k, v in flatten(settings).items() if not k.startswith("answering.")}
+    for key, value in values.items():
+        if key.endswith(".learned") and value:
+            values[key] = str(Path(value).expanduser().resolve())
+    _require_plain_optimizer(values)
+    return json.loads(json.dumps(values))
+
+
+def restore(stored: Mapping[str, Any], changes: Sequence[str]) -> MemorySettings:
+    _require_plain_optimizer(stored)
+    return override(override(MemorySettings(), as_assignments(stored)), changes)
+
+
+def _require_plain_optimizer(values: Mapping[str, Any]) -> None:
+    """Opening someone's memory must not import or call whatever it names."""
+    require(
+        all(re.fullmatch(r"[\w.]+", key) for key in values), "A stored setting has a damaged name."
+    )
+    name = str(values.get("sgd.optimizer", "optax:sgd"))
+    require(
+        bool(re.fullmatch(r"(optax|jaxmem\.memory\.sgd):[a-z]\w*", name)),
+        f"In a stored memory, sgd.optimizer must be one of Optax's, not {name}.",
+    )

@@ -1,0 +1,54 @@
+import logging
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import jaxmem
+from tests import tiny
+from tests.store import samples
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """These share their compilations, so they run in one process."""
+    for item in items:
+        if "new_memory" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("personal"))
+
+
+@pytest.fixture
+def new_memory(checkpoint, tmp_path):
+    def start(name="memory", *settings, **options):
+        settings = [*tiny.MEMORY_SETTINGS, *settings]
+        return jaxmem.Memory.open(tmp_path / name, checkpoint, settings=settings, **options)
+
+    return start
+
+
+@pytest.fixture
+def files(tmp_path):
+    (tmp_path / "notes.md").write_text(samples.NOTES)
+    return SimpleNamespace(
+        notes=tmp_path / "notes.md",
+        pairs=samples.write_pairs(tmp_path / "pairs.csv", samples.PAIRS),
+        other=samples.write_pairs(tmp_path / "other.csv", samples.OTHER_PAIRS),
+        chat=samples.write_chat(tmp_path / "chat.jsonl", samples.CHAT),
+    )
+
+
+@pytest.fixture
+def assert_same(model, tokenizer):
+    def check(one, other):
+        assert samples.pairs_of(one) == samples.pairs_of(other)
+        mine, theirs = (samples.logits_of(memory, model, tokenizer) for memory in (one, other))
+        assert np.abs(mine - theirs).max() < 1e-4
+
+    return check
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    """The command line, if a test has run it, keeps jaxmem's log to itself."""
+    monkeypatch.setattr(logging.getLogger("jaxmem"), "propagate", True)
+    return caplog

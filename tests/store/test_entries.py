@@ -1,0 +1,52 @@
+import pytest
+
+from jaxmem.data.records import Document
+from jaxmem.store.entries import entries_of, statements, topic
+from jaxmem.store.log import Entry, Log, Origin, Part
+from jaxmem.store.recall import current_notes
+from jaxmem.store.weights import planned_writes
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("Where does Noor live?", "where does noor  live now", True),
+        ("What is Noor's address?", "What is Noor's new address?", True),
+        ("Where is the office?", "Where is the new office?", False),
+        ("What is the limit?", "What is the current limit?", False),
+        ("What draws 1 mW?", "What draws 1 MW?", False),
+        ("What is 1 1/2?", "What is 11/2?", False),
+    ],
+)
+def test_which_questions_correct_each_other(one, other, same):
+    assert (topic(one) == topic(other)) == same
+
+
+@pytest.mark.parametrize(
+    ("said", "told"),
+    [
+        ("I swim. Do you? I row too.", "I swim. I row too."),
+        ("I am allergic to nuts, so what can I cook?", "I am allergic to nuts."),
+        ("If I moved to Lima, what would I pay?", ""),
+    ],
+)
+def test_what_a_message_states(said, told):
+    assert statements(said) == told
+
+
+def test_a_paragraph_is_named_by_its_own_heading():
+    long = "Noor Haddad, head of procurement for the Baltic region since 2021"
+    text = f"# Ines\n```\n# a comment\n```\n\nTunes.\n## {long}\nBuys."
+    names = {entry.text: entry.name for entry in entries_of([Document(text)])}
+    assert names["Tunes."] == "Ines" and names["Buys."].startswith("Noor Haddad") and long in names
+
+
+def test_an_old_answer_that_is_learned_late_corrects_nothing():
+    said = [("2024-01-01", "Tallinn"), ("2019-01-01", "Porto"), ("2025-01-01", "Lima")]
+    parts = [Part(a, "", (Entry(time=t, pairs=(("Where?", a),)),)) for t, a in said]
+    two, three = (Log(Origin("", "", ""), 0, {}, "", tuple(parts[:n])) for n in (2, 3))
+    assert [note.answer for log in (two, three) for note in current_notes(log)] == [
+        "Tallinn",
+        "Lima",
+    ]
+    assert planned_writes(three) == [[("Where?", "Tallinn")], [("Where?", "Lima")]]
