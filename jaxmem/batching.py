@@ -1,4 +1,4 @@
-"""Working through the rows of a pytree a batch at a time, inside `jit`."""
+"""Batched maps and conditional execution over the rows of a pytree, inside `jit`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -52,7 +52,7 @@ def _any_member(size: int, batched: list[bool], flags: Array) -> tuple[Array, bo
 
 
 def run_or(needed: Bool[Array, ""], f: Callable[[], Y], otherwise: Y) -> Y:
-    """`f()` if it is needed, and `otherwise` at no cost if not.
+    """Runs `f()` if it is needed. If not, it skips `f` and gives `otherwise`.
 
     Under `vmap`, `f` runs for all members if any needs it, so it must be finite on padding. A
     plain `cond` on a member's own flag would copy all that `f` uses, θ₀ too, for every member.

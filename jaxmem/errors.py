@@ -1,4 +1,4 @@
-"""The one exception that means "the input is wrong", as opposed to "jaxmem is wrong"."""
+"""`InputError`, the exception for invalid user input, and the checks that raise it."""
 
 import difflib
 from collections.abc import Iterable

@@ -96,7 +96,17 @@ def as_assignments(values: Mapping[str, Any]) -> list[str]:
 def override(settings: T, assignments: Iterable[str] = (), file: str | Path | None = None) -> T:
     """Applies a TOML file and, over it, `KEY=VALUE` strings, and checks the result as a whole.
 
-    A value is TOML, and a string needs no quotes.
+    Args:
+        settings: a tree of frozen dataclasses, such as `Settings` or `Training`.
+        assignments: `KEY=VALUE` strings. A key is dotted, a value is TOML, and a string needs no
+            quotes.
+        file: a TOML file. Its key `extends` may name another file to start from.
+
+    Returns:
+        A changed copy of `settings`.
+
+    Raises:
+        InputError: if a key is unknown or a value is invalid.
     """
     require(not isinstance(assignments, str), "Pass a list of KEY=VALUE strings, not one string.")
     hints = {key: hint for key, hint, _ in _leaves(settings)}

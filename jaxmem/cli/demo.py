@@ -1,4 +1,4 @@
-"""The main job in small: read a chat into fast weights, then answer with the chat gone."""
+"""The demo: reads a chat into fast weights, then answers without the chat in context."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +26,8 @@ DEMO_SETTINGS = Settings(
 
 @dataclass(frozen=True)
 class Demo:
+    """The demo's chat, its extracted notes, and the answers without and with Δ."""
+
     episode: Episode
     notes: list[Note]
     before: list[str]
@@ -45,7 +47,17 @@ def run_demo(
     seed: int = 0,
     report: Report = silent,
 ) -> Demo:
-    """Runs the `weights` agent on the bundled chat."""
+    """Runs the `weights` agent on the bundled chat.
+
+    Args:
+        model: a Hugging Face id or a checkpoint folder.
+        settings: the agent's settings. Extraction must not be question-aware.
+        seed: seeds calibration and sampling.
+        report: a progress callback, called with the stage, the parts done and their total.
+
+    Returns:
+        The `episode`, its `notes`, and the answers `before` (Δ = 0) and `after` the writes.
+    """
     require(
         not settings.extraction.question_aware,
         "The demo reads once for all its questions, so extraction.question_aware must be false.",

@@ -1,4 +1,4 @@
-"""The folder for what is slow to make and safe to delete. A stored memory's text is never in it."""
+"""The cache folder, which is safe to delete. A stored memory's text is never in it."""
 
 import jax
 

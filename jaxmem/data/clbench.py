@@ -19,6 +19,8 @@ _EDGE = 600  # characters
 
 @dataclass(frozen=True)
 class ClBench:
+    """The settings of the `clbench` benchmark."""
+
     permission: bool = False
     """You hold permission to update parameters on the data."""
 

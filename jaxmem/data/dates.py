@@ -1,4 +1,4 @@
-"""Turning "yesterday" into a date, which a small model cannot do by itself."""
+"""Resolves relative times such as "yesterday" to dates, which a small model cannot do."""
 
 import re
 from contextlib import suppress
@@ -31,7 +31,7 @@ _RELATIVE = re.compile(
 
 @lru_cache(maxsize=4096)
 def parse_day(time: str) -> date | None:
-    """From ISO 8601, Unix seconds or milliseconds, or a date whose month is a word."""
+    """Parses ISO 8601, Unix seconds or milliseconds, or a date whose month is a word."""
     if re.fullmatch(r"(\d{9,10}|\d{12,13})(\.\d+)?", time):
         seconds = float(time)
         return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC).date()

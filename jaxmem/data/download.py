@@ -13,6 +13,8 @@ _BLOCK = 1 << 20
 
 
 class Source(NamedTuple):
+    """The URL and checksum of a data set's file."""
+
     url: str
     sha256: str = ""
     """Checked, if it is known."""

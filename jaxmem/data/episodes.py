@@ -1,4 +1,4 @@
-"""What a benchmark gives: turns for the agent to read, and labelled questions."""
+"""A benchmark's data types: turns for the agent to read, and labelled questions."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +23,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Question:
-    """An agent is shown `text` and `preface`. The rest are labels."""
+    """A labelled question. An agent is shown `text` and `preface`; the rest are labels."""
 
     id: str
     text: str
@@ -61,6 +61,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Episode:
+    """One benchmark item: turns to read, or a task or scenario, and its questions."""
+
     id: str
     turns: tuple[Turn, ...]
     questions: tuple[Question, ...]

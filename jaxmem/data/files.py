@@ -1,4 +1,4 @@
-"""Reading users' text and JSON files however they were saved, and writing ours atomically."""
+"""Reads users' text and JSON files in any common encoding, and writes files atomically."""
 
 import codecs
 import hashlib
@@ -90,7 +90,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def whole_characters(text: str) -> str:
-    """Replaces half an emoji, from JSON that was cut badly, which UTF-8 cannot hold."""
+    """Replaces lone surrogates, as from truncated JSON, which UTF-8 cannot encode."""
     return _LONE_SURROGATE.sub("\ufffd", text)
 
 
@@ -103,7 +103,7 @@ def sha256(path: Path) -> str:
 
 
 def digest(*values: Any) -> str:
-    """A name for some JSON values that is the same in every process."""
+    """A hash of some JSON values that is the same in every process."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
 
 
@@ -134,7 +134,7 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def require_free(folder: Path, marker: str, what: str) -> None:
-    """A folder to write `what` in is empty, or holds an earlier one, with the file `marker`."""
+    """Requires that the folder is empty, or holds an earlier `what` with the file `marker`."""
     require(
         (folder / marker).exists() or not any(p.name[0] != "." for p in folder.glob("*")),
         f"{folder} is not empty, and is not an earlier {what}. Choose another folder.",

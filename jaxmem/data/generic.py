@@ -10,6 +10,8 @@ _TRIVIA_RUN = 3  # about as many tokens as one question in all its wordings
 
 
 class GenericPair(NamedTuple):
+    """A calibration pair, with the group of its rewordings."""
+
     question: str
     answer: str
     group: int

@@ -65,7 +65,7 @@ def local_fingerprint(model: str | Path) -> str | None:
 
 
 def model_fingerprint(model: str | Path) -> str:
-    """That hash, or the revision of a Hugging Face model."""
+    """The hash of a local checkpoint, or the revision of a Hugging Face model."""
     return local_fingerprint(model) or checkpoint_folder(model, weights=False).name
 
 

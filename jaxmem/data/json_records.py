@@ -1,4 +1,4 @@
-"""JSON and JSON Lines as a stream of records that know their place, in bounded memory."""
+"""Streams records from JSON and JSON Lines in bounded memory, each with its file position."""
 
 import json
 import math
@@ -88,7 +88,7 @@ def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 class Record(NamedTuple):
-    """A JSON object that knows its place in its file, for errors about its fields."""
+    """A JSON object with its position in its file, for error messages about its fields."""
 
     fields: Any
     place: str

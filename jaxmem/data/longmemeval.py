@@ -40,6 +40,8 @@ _MONTHS = "January February March April May June July August September October N
 
 @dataclass(frozen=True)
 class LongMemEval:
+    """The settings of the `longmemeval` benchmark."""
+
     histories: Literal["s", "oracle"] = "s"
     """The file to download: whole histories, or only the sessions that hold the answer."""
 

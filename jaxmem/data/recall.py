@@ -32,6 +32,8 @@ _MOST_FACTS = 4096  # the smallest split has names for this many
 
 @dataclass(frozen=True)
 class Recall:
+    """The settings of the `recall` benchmark."""
+
     facts: int = 256
     """Statements in an episode, corrections included."""
     split: Literal["train", "tune", "report"] = "report"

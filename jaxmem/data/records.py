@@ -24,10 +24,14 @@ _ROLES = {
 
 
 class Document(NamedTuple):
+    """The text of a plain or Markdown file."""
+
     text: str
 
 
 class Message(NamedTuple):
+    """One message of a chat."""
+
     role: str
     """system, user, assistant or tool."""
     content: str
@@ -37,6 +41,8 @@ class Message(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """A question and its answer, which are written without extraction."""
+
     question: str
     answer: str
 

@@ -32,11 +32,15 @@ def _terms(text: str) -> list[str]:
 
 
 class Ranker(Protocol):
+    """A search index over lines of text."""
+
     def search(self, query: str, hits: int) -> list[str]:
         """The best documents, best first."""
 
 
 class Index:
+    """A BM25 index."""
+
     def __init__(self, documents: Iterable[str]) -> None:
         self._documents = list(dict.fromkeys(documents))
         self._bm25 = None

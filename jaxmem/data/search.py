@@ -17,6 +17,8 @@ _JOINTLY = "Give the answers in order, with semicolons between them: "
 
 @dataclass(frozen=True)
 class Search:
+    """The settings of the `search` benchmark."""
+
     objectives: int = 4
     """Questions in one task."""
     turns: int = 10

@@ -22,6 +22,8 @@ _SENTENCE_END = re.compile(r'(?<=[a-z\d)"])[.!?](?= [A-Z])')  # and not an initi
 
 @dataclass(frozen=True)
 class Squad:
+    """The settings of the `squad` benchmark."""
+
     passages: int = 40
     """Passages in one memory."""
     split: Literal["all", "tune", "report"] = "all"
@@ -43,7 +45,7 @@ class _Passage(NamedTuple):
 
 
 def read_squad(path: Path, settings: Squad, seed: int) -> list[Episode]:
-    """Deals the shuffled passages into episodes. `unrelated` is from articles that one lacks."""
+    """Splits shuffled passages into episodes. Each one's `unrelated` is from other articles."""
     passages = [_passage(number, *found) for number, found in enumerate(_paragraphs(path))]
     ids = [question.id for passage in passages for question in passage.questions]
     require(bool(ids), f"{path} holds no question with an answer.")

@@ -1,4 +1,4 @@
-"""Pairs from a table, as a spreadsheet saves it or as a person types it.
+"""Reads pairs from CSV and TSV files, whether saved by a spreadsheet or typed by hand.
 
 The `csv` module cannot do both: it either drops the quotes of `"Salt Orchard" by Ines Varga`, or
 keeps those that a spreadsheet puts around a cell.

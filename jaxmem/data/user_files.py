@@ -50,7 +50,17 @@ def holds_records(path: Path) -> bool:
 
 
 def read_file(path: str | Path) -> list[UserRecord]:
-    """The documents, messages and pairs that `learn` finds in a file."""
+    """Parses a file as `Memory.learn` does.
+
+    Args:
+        path: a text, Markdown, JSON, JSON Lines, CSV or TSV file of at most 50 MB.
+
+    Returns:
+        Its `Document`, `Message` and `Pair` records, in order.
+
+    Raises:
+        InputError: if the file is missing, malformed or of another type.
+    """
     path = Path(path)
     reader = _READERS.get(path.suffix.lower())
     with suppress(OSError):  # reading names the cause

@@ -1,4 +1,4 @@
-"""What an environment is, and what it shows the agent."""
+"""The environment protocol and its observations."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -26,6 +26,8 @@ class Spans(NamedTuple):
 
 
 class Observation(NamedTuple):
+    """What the environment shows the agent in one step."""
+
     spans: Spans
     """No more than the context can hold."""
     done: Bool[Array, ""]
@@ -45,7 +47,7 @@ class Cue(NamedTuple):
 
 
 class Environment(Protocol):
-    """Pure functions on a hashable value."""
+    """Pure `reset` and `step` functions on a hashable value."""
 
     def reset(self) -> Any: ...
 

@@ -1,4 +1,4 @@
-"""A Python environment on text, lifted into the scan. No other rollout has a host callback."""
+"""Calls a Python tool from inside the scan. No other rollout has a host callback."""
 
 import logging
 import threading
@@ -26,7 +26,7 @@ _one_call = threading.Lock()
 
 @dataclass(frozen=True)
 class HostEnvironment:
-    """The tool gets every action so far, so it needs no state: episodes can batch and resume."""
+    """Wraps a tool. It gets every action so far, so it is stateless and can batch and resume."""
 
     tool: Tool
     tokenizer: Tokenizer

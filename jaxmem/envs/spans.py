@@ -18,6 +18,8 @@ _LEAST_ROOM = 4  # tokens of text that must fit beside a date and a name
 
 
 class Span(NamedTuple):
+    """The token ids of one span, with the turns that it is from."""
+
     ids: list[int]
     time: str
     """Of its last turn."""

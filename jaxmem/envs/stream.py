@@ -37,7 +37,7 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
-    """Its state is the number of spans shown so far."""
+    """The environment that shows a fixed text. Its state is the number of spans shown so far."""
 
     def reset(self) -> Int[Array, ""]:
         return jnp.int32(0)
@@ -79,10 +79,17 @@ def plan_steps(lengths: Sequence[int], shape: StreamShape) -> list[list[int]]:
 def stream_segments(
     spans: Sequence[Sequence[int]], shape: StreamShape, steps: int, pairs: Pairs | None = None
 ) -> list[Chunk]:
-    """Cuts a stream into segments of `steps` steps, all of one shape, and marks its end.
+    """Cuts a stream into segments of one shape, and marks its end with an extra step.
 
     Args:
+        spans: each span's token ids, at most `shape.span_tokens` of them.
+        shape: the context's budget, which sets how many spans a step shows.
+        steps: the steps in a segment.
         pairs: ready pairs for each span, [spans, pairs_per_span].
+
+    Returns:
+        Segments for `read`, each with `spans` [steps, shape.spans, span_tokens], `done` [steps] and
+            any `pairs`.
     """
     plan = plan_steps([len(span) for span in spans], shape)
     # The gathering is done in numpy, where an input's length costs no compilation.

@@ -1,4 +1,4 @@
-"""Who takes part in a run: `[LABEL=]NAME[-control][+KEY=VALUE]...`, or an `Agent`."""
+"""Parses the agents of a run: `[LABEL=]NAME[-control][+KEY=VALUE]...`, or an `Agent`."""
 
 import re
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ _CONTROL = "-control"
 
 
 class AgentSpec(NamedTuple):
+    """One agent of a run, and whether it is a control."""
+
     agent: Agent
     identity: Any = None
     """What sets it apart from the built-in agent of its name under the run's settings."""
@@ -30,7 +32,7 @@ class AgentSpec(NamedTuple):
         return len(episode.questions) if self.agent.reading.question_aware else 1
 
     def text_id(self, episode: Episode) -> str:
-        """The same wherever the same turns are read."""
+        """An id for the text that it reads, equal wherever the same turns are read."""
         return (episode.unrelated_id or f"{episode.id}/control") if self.control else episode.id
 
 

@@ -40,6 +40,8 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A source of episodes (`load`), with its metrics and default settings."""
+
     name: str
     load: Callable[[Request], list[Episode]]
     f1: Metric | None = metrics.squad_f1
@@ -80,14 +82,14 @@ class Benchmark:
         limit: int | None,
         report: Report = silent,
     ) -> Request:
-        """Downloads the data, unless it is given."""
+        """Bundles the arguments of `load`. Downloads the data, unless it is given."""
         require(limit is None or limit > 0, "--limit must be 1 or more.")
         if data is None and self.source is not None:
             data = fetch(self.source(settings), report)
         return Request(None if data is None else Path(data), settings, seed, limit)
 
     def episodes(self, request: Request) -> list[Episode]:
-        """Broken ones too, with their `error`."""
+        """Loads the episodes, including unreadable ones, which carry an `error`."""
         episodes = [e for e in self.load(request)[: request.limit] if e.questions or e.error]
         if not any(episode.questions for episode in episodes):
             nothing = f"{request.data or self.name}: the chosen episodes have no questions."

@@ -42,14 +42,21 @@ def compare(
     settings: Sequence[str] = (),
     report: Report = silent,
 ) -> dict[str, Any]:
-    """Writes `results.json`, `predictions.jsonl` and `report.html` to `out`; returns the first.
+    """Compares runs and files of predictions on the questions that all of them have.
 
     Args:
         sources: folders of runs, and files of predictions as `score` reads them.
-        benchmark: needed only if no source is a run.
+        out: the folder for `results.json`, `predictions.jsonl` and `report.html`.
+        benchmark: needed if no source is a run, or if the runs are of a custom benchmark.
         data: the benchmark's file, to score files of predictions with, or to judge with.
-        settings: `KEY=VALUE` strings for that scoring, over those of the first run.
-            A judge that they name judges every source anew.
+        settings: `KEY=VALUE` strings for that scoring, over those of the first run. A judge that
+            they name judges every source anew.
+        report: a progress callback, called with the stage, the parts done and their total.
+
+    Returns:
+        The contents of `results.json`, with the keys `format`, `benchmark`, `model`, `data`,
+            `official`, `caveat`, `failures`, `compared` (each source's configuration) and `agents`
+            (scores by label, as from `evaluate`).
     """
     require(not isinstance(sources, str | Path), "Pass a list of runs, not one.")
     paths = [Path(source).expanduser() for source in dict.fromkeys(sources)]

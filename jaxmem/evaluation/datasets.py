@@ -153,7 +153,22 @@ def dataset_builder(
     settings: Settings | Sequence[str] = (),
     seed: int = 0,
 ) -> tfds.core.DatasetBuilder:
-    """Call `download_and_prepare()`, then `as_data_source("test")`. Text comes back as bytes."""
+    """Makes a TFDS builder for a benchmark's episodes.
+
+    Call `download_and_prepare()`, then `as_data_source("test")`. Text comes back as bytes.
+
+    Args:
+        benchmark: a name, `module:factory` or a `Benchmark`. Dialogue benchmarks are refused.
+        folder: the TFDS data directory.
+        data: the benchmark's file. Without it, the file is downloaded.
+        limit: keep only this many episodes, from the start.
+        settings: `KEY=VALUE` strings change the benchmark's defaults; a `Settings` replaces them.
+        seed: seeds a benchmark that generates or shuffles its episodes.
+
+    Returns:
+        A builder with one example for each episode, in the split `test`. Unreadable episodes are in
+            the split `broken`.
+    """
     found = find_benchmark(benchmark)
     require(not found.converses, f"{found.name} is played, and has no fixed turns to store.")
     request = found.request(data, settings_for(found, settings), seed, limit)

@@ -15,11 +15,13 @@ CONNECTION_KEYS = ("key_variable", "timeout", "retries", "max_tokens")
 
 
 class EndpointError(Exception):
-    """One request got no usable reply. Others may."""
+    """One request got no usable reply. Later requests may still succeed."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A chat model: one on an OpenAI-compatible server, or a local checkpoint."""
+
     model: str = ""
     """Its name on the server or, with no `url`, a local checkpoint."""
     url: str = ""

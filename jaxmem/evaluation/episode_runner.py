@@ -1,4 +1,4 @@
-"""Several agents on one episode, doing once whatever they have in common."""
+"""Runs several agents on one episode, sharing extraction and reading between them."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ _EXTRACTION_FORMAT = 2
 
 
 class _Extracted(msgspec.Struct):
-    """Kept as text, as a stored memory keeps it."""
+    """Cached pairs, as text, in the form that a stored memory uses."""
 
     notes: list[Note]
     spans: int
@@ -53,6 +53,8 @@ class EpisodeInputs(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """An agent's answers to one question, with what it read and noted."""
+
     answers: list[Answer]
     """Of each part of a question."""
     turns: Sequence[Turn]
@@ -75,6 +77,8 @@ class _ReadJob(NamedTuple):
 
 @dataclass
 class EpisodeRunner:
+    """Runs agents over one model, and caches their prepared parameters."""
+
     model: Decoder
     tokenizer: Tokenizer
     fingerprint: str

@@ -73,7 +73,7 @@ def _turns(source: Sequence[Turn] | Task) -> Sequence[Turn]:
 def _seconds(
     agent: Agent, source: Sequence[Turn] | Task, questions: int, tokenizer: Tokenizer, clock: Clock
 ) -> tuple[float, float]:
-    """Of an episode's extraction, and of the rest. Every decoding is taken to run to its limit."""
+    """Seconds for an episode's extraction, and for the rest, if all decoding runs to its limit."""
     reading, shape, sizes = agent.reading, agent.reading.shape, batches_of(agent)
 
     def decode(rows: int, batch: int, shared: int, prompt: int, reply: int, group: int) -> float:
@@ -113,7 +113,7 @@ def _seconds(
 
 
 def estimate(plan: Plan) -> dict[str, Any]:
-    """No weights are loaded. Compilation, calibration and judging are left out."""
+    """Estimates time and memory without weights. Omits compilation, calibration and judging."""
     config, tokenizer = load_config(plan.model), load_tokenizer(plan.model)
     dtype, limit = resolve_dtype(plan.settings.dtype), memory_limit()
     clock, episodes = _clock(config, dtype), plan.sound_episodes

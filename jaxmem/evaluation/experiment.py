@@ -37,7 +37,17 @@ def _settings_of(settings: Settings) -> dict[str, Any]:
 def read_experiment(
     file: str | Path | None, changes: Sequence[str] = (), benchmark: str | None = None
 ) -> dict[str, Any]:
-    """Keyword arguments for `evaluate`, from a file and `KEY=VALUE` strings over it."""
+    """Reads an evaluation's arguments and settings from a TOML file.
+
+    Args:
+        file: the TOML file, or None for the benchmark's defaults.
+        changes: `KEY=VALUE` strings, applied over the file.
+        benchmark: replaces the benchmark that the file names.
+
+    Returns:
+        Keyword arguments for `evaluate`, namely `benchmark`, `data`, `model`, `agents`, `control`,
+            `limit`, `max_questions`, `seed` and `settings`.
+    """
     lines = [] if file is None else read_text(Path(file)).splitlines()
     require(
         not any(line.partition("=")[0].strip() == "objective" for line in lines),

@@ -1,4 +1,4 @@
-"""A model that says whether a prediction is right: a local checkpoint, or one behind a URL."""
+"""An LLM judge of predictions: a local checkpoint, or a model on a server."""
 
 import logging
 import re
@@ -60,7 +60,7 @@ def longmemeval_checks(prediction: str, question: Question) -> list[str]:
 
 
 def rubric_checks(prediction: str, question: Question) -> list[str]:
-    """One at a time: a verdict of one word is seldom cut off."""
+    """One check for each rubric, because a verdict of one word is seldom cut off."""
     return [prompts.JUDGE_RUBRIC.format(prediction=prediction, gold=r) for r in question.rubrics]
 
 
@@ -100,7 +100,7 @@ def _local_verdict(name: str) -> Verdict:
 
 
 def require_usable(endpoint: Endpoint, role: str = "judge") -> None:
-    """Tries it, so that a wrong name or key is not found only after hours of reading."""
+    """Tests the model, so that a wrong name or key fails before hours of reading."""
     if endpoint.url:
         try:
             endpoint.complete("Reply with yes.", endpoint.max_tokens)
@@ -112,7 +112,7 @@ def require_usable(endpoint: Endpoint, role: str = "judge") -> None:
 
 @dataclass
 class Judge:
-    """Verdicts are kept in `folder`, so that none is asked for twice."""
+    """Judges predictions, and caches the verdicts in `folder`."""
 
     endpoint: Endpoint
     folder: Path

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages, in which users' text stays text."""
+"""Self-contained HTML pages, in which users' text is escaped."""
 
 import base64
 import io

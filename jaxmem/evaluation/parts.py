@@ -1,4 +1,4 @@
-"""A run's work in parts, each one agent on one episode, which are saved and may fail alone."""
+"""Splits a run into parts, each one agent on one episode, which are saved and fail separately."""
 
 import json
 import logging
@@ -51,7 +51,7 @@ def run_parts(plan: Plan, fingerprint: str, scratch: Path, report: Report) -> li
 
 
 def _is_final(part: Part) -> bool:
-    """If not, a later call tries it again."""
+    """Whether a part needs no retry by a later call."""
     return "error" not in part and all(
         row.get("score", 0) is not None for row in part["predictions"]
     )

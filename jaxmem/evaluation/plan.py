@@ -1,4 +1,4 @@
-"""A run's arguments, checked, with its data read: all that can fail before a model is loaded."""
+"""Validates a run's arguments and reads its data, before any model is loaded."""
 
 import math
 from collections.abc import Sequence
@@ -40,6 +40,8 @@ MAY_CHANGE = (
 
 @dataclass(frozen=True)
 class Plan:
+    """A run's validated arguments and its episodes."""
+
     benchmark: Benchmark
     request: Request
     model: str | Path

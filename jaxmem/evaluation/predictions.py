@@ -32,13 +32,24 @@ def score(
     seed: int = 0,
     report: Report = silent,
 ) -> dict[str, Any]:
-    """Scores a JSON Lines file of `{"id", "prediction"}`. `agent` picks one of a run's agents.
+    """Scores a file of predictions, from any system, against a benchmark.
 
     `recall` is generated again from `limit`, `settings` and `seed`, so give those of the run.
 
+    Args:
+        benchmark: a name, `module:factory` or a `Benchmark`.
+        predictions: JSON Lines of `{"id", "prediction"}`, or LongMemEval's or CL-bench's layout.
+        data: the benchmark's file. Without it, the file is downloaded.
+        agent: whose predictions to score, if the file holds those of several agents.
+        limit: load only this many episodes, from the start.
+        settings: `KEY=VALUE` strings change the benchmark's defaults; a `Settings` replaces them.
+        seed: seeds a benchmark that generates or shuffles its episodes.
+        report: a progress callback, called with the stage, the parts done and their total.
+
     Returns:
-        What a run's results hold of an agent's scores, and in `scores` each prediction's own F1
-        (0 to 1), or its verdict where there is no F1.
+        One agent's scores in percent, as from `evaluate` (`f1`, `em`, `judged`, `categories` and so
+            on), with `unanswered` (a count), `caveat` and `scores`. That maps each id to its F1 (0
+            to 1), or to its verdict where there is no F1.
     """
     require_answers(found := find_benchmark(benchmark))
     request = found.request(data, settings_for(found, settings), seed, limit, report)

@@ -1,4 +1,4 @@
-"""A run as one self-contained page."""
+"""Renders a run as one self-contained HTML page."""
 
 from typing import Any
 

@@ -22,7 +22,7 @@ def memory_limit() -> int:
 
 
 def restart_peak() -> None:
-    """Only Linux can do it, and only for RAM. Elsewhere the peak is the whole process's."""
+    """Resets the peak of RAM, on Linux. Elsewhere the peak is the whole process's."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 

@@ -1,4 +1,4 @@
-"""The two sides of the wall between labels and agents: what goes in, and how it is marked."""
+"""Builds unlabelled inputs and scores predictions."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def inputs_for(spec: AgentSpec, episode: Episode) -> EpisodeInputs:
 
 
 def joined_reply(question: Question, texts: Sequence[str]) -> str:
-    """From the replies to its parts, or to itself."""
+    """Joins the replies to a question's parts with semicolons."""
     return "; ".join(text.replace(";", ",") if question.parts else text for text in texts)
 
 

@@ -45,17 +45,31 @@ def evaluate(
     dry_run: bool = False,
     report: Report = silent,
 ) -> dict[str, Any]:
-    """Writes `results.json`, `predictions.jsonl` and `report.html` to `out`; returns the first.
+    """Runs agents on a benchmark and scores their answers.
 
-    Called again with the same arguments, it resumes an interrupted run, and tries what failed.
+    Called again with the same arguments, it resumes an interrupted run and retries what failed.
 
     Args:
+        benchmark: a name, `module:factory` or a `Benchmark`.
+        out: the folder for `results.json`, `predictions.jsonl` and `report.html`.
+        data: the benchmark's file. Without it, the file is downloaded.
+        model: a Hugging Face id or a checkpoint folder.
         agents: each an `Agent`, or `[LABEL=]NAME[-control][+KEY=VALUE]...`.
         control: run every agent again with a memory of unrelated text.
-        limit: take the first so many episodes.
-        max_questions: sample so many questions from each.
+        limit: run only this many episodes, from the start.
+        max_questions: sample this many questions from each episode.
         settings: `KEY=VALUE` strings change the benchmark's defaults; a `Settings` replaces them.
-        dry_run: write nothing, and return an estimate of the time and the memory.
+        seed: seeds all sampling, of questions too.
+        dry_run: load no weights and write no results, but estimate the time and the memory.
+        report: a progress callback, called with the stage, the parts done and their total.
+
+    Returns:
+        The contents of `results.json`, with the keys `format`, `benchmark`, `model`, `data`,
+            `config`, `versions`, `official`, `caveat`, `failures`, `device`, `peak_memory_bytes`
+            and `agents`. That maps each label to its scores in percent (`f1`, `em`, `judged`),
+            their intervals, its costs, and its paired differences (`over`). A dry run gives
+            `benchmark`, `model`, `episodes`, `questions`, `agents`, `seconds`, `device` and
+            `device_bytes`.
     """
     plan = make_plan(
         benchmark,

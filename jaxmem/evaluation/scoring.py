@@ -1,4 +1,4 @@
-"""A prediction as a row of scores, and rows as means, intervals and paired differences."""
+"""Scores predictions, and aggregates them into means, intervals and paired differences."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""An agent's settings beside those of the benchmarks, the judge and the mesh.
+"""`Settings`: an agent's settings, with those of the benchmarks, the judge and the mesh.
 
 This module also registers `jaxmem.users`, and is the only one here that refers to it.
 """

@@ -1,4 +1,4 @@
-"""What an agent needs of the device's memory, from shapes alone, and batches that fit it."""
+"""Estimates an agent's device memory from shapes, and chooses batch sizes that fit."""
 
 import math
 from collections.abc import Iterable
@@ -44,6 +44,8 @@ def _row_bytes(config: DecoderConfig, itemsize: int, shared: int, prompt: int, r
 
 
 class Batches(NamedTuple):
+    """An agent's batch sizes."""
+
     episodes: int
     spans: int
     """That are extracted together."""
@@ -116,7 +118,7 @@ def training_bytes(
     remat: bool,
     masters: bool,
 ) -> dict[str, int]:
-    """Of one device in a GRPO step, while it plays `rollouts`, and while it replays some."""
+    """Bytes on one device in a GRPO step, while it samples `rollouts` and while it replays."""
     (data, model), weights, reading = mesh, _weights(config), agent.reading
     parts = 1 if config.kv_heads % model else model
     own = replace(config, heads=config.heads // parts, kv_heads=config.kv_heads // parts)

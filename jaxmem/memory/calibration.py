@@ -1,4 +1,4 @@
-"""What ordinary text looks like at the projections that a rule writes to."""
+"""Statistics of the keys of ordinary text, at the projections that a rule writes to."""
 
 import logging
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ _LINE = 256  # tokens that go through the model at once
 
 
 class Calibration(NamedTuple):
+    """Key moments and the residual stream's norm, measured on ordinary text."""
+
     moments: dict[Site, Float[Array, "inputs inputs"]]
     """The weighted mean of k kᵀ over the keys k."""
     first_keys: dict[Site, Float[Array, "rows inputs"]]
@@ -63,7 +65,7 @@ def first_lines(generic: WriteBatch, tokens: int, *, count_prompts: bool) -> tup
 
 
 def probes(model: Decoder, sites: Sequence[Site]) -> FastWeights:
-    """A change of zero, which makes each site report its keys."""
+    """Fast weights of zero, so that the forward pass returns each site's keys."""
     zeros = partial(jnp.zeros, dtype=memory_dtype(model))
     shapes = {site: projection_shape(model.config, site.projection) for site in sites}
     return {site: LowRank(zeros((i, 1)), zeros((1, o))) for site, (i, o) in shapes.items()}

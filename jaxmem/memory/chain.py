@@ -1,4 +1,4 @@
-"""A chain of writes and a quiz on the result: the two halves of a meta-learning loss."""
+"""The two halves of a meta-learning loss: a sequence of writes, then a recall test."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,9 +27,20 @@ def write_all(
     rows_per_write: int = 16,
     unrolling: Unrolling = EXACT,
 ) -> tuple[MemoryState, WriteReport]:
-    """Writes a lesson into an empty memory, a few rows at a time, and reports on each write.
+    """Applies Δ ← T(Δ, rows) to an empty memory, for each group of rows in turn.
 
-    The memory is differentiable in `model`, `params` and the lesson's weights.
+    The memory is differentiable in `model`, `params` and the rows' weights.
+
+    Args:
+        rule: the write rule T. It is static under `jit`.
+        model: θ₀.
+        params: the rule's parameters, from `rule.prepare`.
+        lesson: the rows to write, as from `TextAgent.lesson`. For several batches, use `vmap`.
+        rows_per_write: the size of a group.
+        unrolling: how an outer gradient passes through the writes.
+
+    Returns:
+        The final memory, and a `WriteReport` whose arrays have the shape [writes].
     """
     require(rows_per_write > 0, "rows_per_write must be 1 or more.")
     _check(lesson)
@@ -66,6 +77,8 @@ def _as_offset(start: Array, value: Array) -> Array:
 
 
 class RecallScore(NamedTuple):
+    """The loss and the exact matches that `quiz` measures."""
+
     loss: Float[Array, ""]
     """The mean cross-entropy of all answer tokens, each times its row's weight."""
     right: Bool[Array, "rows"]
@@ -74,7 +87,17 @@ class RecallScore(NamedTuple):
 
 @jax.jit
 def quiz(model: Decoder, fast_weights: FastWeights, lesson: WriteBatch) -> RecallScore:
-    """How well θ₀+Δ answers a lesson's questions."""
+    """Measures how well θ₀+Δ predicts a batch's answers, with teacher forcing.
+
+    Args:
+        model: θ₀.
+        fast_weights: Δ.
+        lesson: the questions and their answers, as from `TextAgent.lesson`.
+
+    Returns:
+        The scalar `loss`, the weighted mean cross-entropy of the answer tokens, and `right` [rows],
+            true where greedy decoding would give exactly the answer.
+    """
     _check(lesson)
     real = lesson.rows.real
     batch = as_batch(lesson.rows, len(real) * lesson.longest_answer)

@@ -23,6 +23,8 @@ dot = partial(jnp.matmul, precision="highest")
 
 
 class Root(NamedTuple):
+    """A Cholesky factor and its inverse."""
+
     lower: Float[Array, "n n"]
     inverse: Float[Array, "n n"]
 

@@ -1,6 +1,6 @@
 """The graft rule: each token of an answer gets a neuron of the last MLP.
 
-The neuron is silent unless the context is like the one that the token was written in, and then
+The neuron is inactive unless the context is like the one that the token was written in, and then
 pushes the output towards the token. It takes the place of one that ordinary text hardly needs.
 
 A neuron sees only linear functions of its input x. So the cosine of φ(x) with a stored φ(k) needs
@@ -50,7 +50,7 @@ def last_mlp(model: Decoder) -> Mlp:
 
 
 class MlpStats(NamedTuple):
-    """Each array but the first has a row for each token, padding included."""
+    """The last MLP's activations. Each array but the first has a row per token, padding too."""
 
     importance: Float[Array, "neurons"]
     """The sum over tokens of the squared length of what a neuron adds to the residual stream."""
@@ -146,7 +146,7 @@ def detectors(
     threshold: Float[Array, ""],
     keys: Float[Array, "keys width"],
 ) -> Detectors:
-    """A key of zeros gives zeros."""
+    """Builds the detector of each key. A key of zeros gives zeros."""
     mapped, real = dot(keys, features), keys.any(1)
     squares = jnp.where(real, (mapped**2).sum(1), 1)
     # A key whose length is overestimated might otherwise not pass its own bar.
@@ -155,6 +155,8 @@ def detectors(
 
 
 class GraftParams(NamedTuple):
+    """The calibrated parameters of `Graft`, which all episodes share."""
+
     features: Float[Array, "width width"]
     """F, with φ(x) = x F."""
     length: Float[Array, "width"]
@@ -173,7 +175,7 @@ class GraftParams(NamedTuple):
 
 
 class GraftState(NamedTuple):
-    """A row for each slot. Δ is a function of it."""
+    """The stored keys and values, a row for each slot. Δ is a function of them."""
 
     keys: Float[Array, "slots width"]
     """The MLP's input where the token is predicted."""
@@ -260,7 +262,7 @@ def shrunk(model: Decoder, params: GraftParams, store: GraftState, neurons: int)
 
 @dataclass(frozen=True)
 class Graft:
-    """A write is one forward pass and one linear solve. The rule's state is a `GraftState`."""
+    """Stores answer tokens in MLP neurons, by one forward pass and one linear solve per write."""
 
     neurons: int = 2048
     """The rank of Δ: the most to take over, though a fifth are always left. Each has two slots."""

@@ -19,7 +19,7 @@ from jaxmem.tokens import Tokens
 
 
 class Split(NamedTuple):
-    """A model cut in two, with the shared prefix already through the trunk."""
+    """A model split into trunk and tail, with the shared prefix already run through the trunk."""
 
     model: Decoder
     trunk: tuple[Run, ...]
@@ -28,6 +28,8 @@ class Split(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """Each target's loss, whether it is the argmax, and its keys."""
+
     losses: Float[Array, "targets"]
     """Cross-entropy of each target; 0 for padding."""
     likeliest: Bool[Array, "targets"]

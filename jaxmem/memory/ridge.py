@@ -90,6 +90,8 @@ def compress(slots: LowRank, count: Int[Array, ""]) -> LowRank:
 
 
 class RidgeParams(NamedTuple):
+    """The calibrated parameters of `Ridge`, which all episodes share."""
+
     whitening: dict[Site, Float[Array, "inputs inputs"]]
     """W, with W Wᵀ ∝ (C + γS)⁻¹, scaled so that an ordinary question's k·W has length 1."""
     strength: Float[Array, ""]

@@ -18,7 +18,7 @@ from jaxmem.tokens import Tokens, join
 
 
 class Pairs(NamedTuple):
-    """A question starts without a space and an answer with one, as in "Who rang? Ada"."""
+    """Tokenised pairs. A question starts without a space and an answer with one."""
 
     questions: Tokens
     answers: Tokens
@@ -55,7 +55,7 @@ class Rows(NamedTuple):
 
 
 class WriteBatch(struct.PyTreeNode):
-    """What one write teaches."""
+    """The training rows of one write, with their shared prefix."""
 
     prefix: Tokens
     """Comes before every row."""
@@ -124,7 +124,7 @@ def newest_answers(rows: Rows) -> Rows:
 
 
 class Batch(NamedTuple):
-    """Rows as the decoder reads them, with the few places where a loss is taken."""
+    """Rows as the decoder reads them, with the positions at which a loss is taken."""
 
     tokens: Tokens
     segments: Int[Array, "rows time"] | None

@@ -1,4 +1,4 @@
-"""What every write rule is, and the guard that every write passes through."""
+"""The write-rule protocol, and `write`, which rejects updates that are not finite."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,13 +18,15 @@ from jaxmem.models.parts import require_site
 
 
 class MemoryState(NamedTuple):
-    """All that one episode has learned."""
+    """One episode's Δ, with any state that its write rule keeps."""
 
     fast_weights: FastWeights
     rule_state: Any = None
 
 
 class WriteStats(NamedTuple):
+    """What a rule measures during one write."""
+
     loss: Float[Array, ""]
     """Mean cross-entropy of the answers, each taken before the rule first trained on it."""
     slots: Int[Array, ""]
@@ -34,6 +36,8 @@ class WriteStats(NamedTuple):
 
 
 class WriteReport(NamedTuple):
+    """The number of rows in one write, whether it was rejected, and the rule's statistics."""
+
     rows: Int[Array, ""]
     rejected: Bool[Array, ""]
     """The write was not finite, and the memory is as it was before."""
@@ -41,16 +45,33 @@ class WriteReport(NamedTuple):
 
 
 class WriteRule(Protocol):
-    """Three pure functions on a hashable value, such as a frozen dataclass of settings."""
+    """A way to turn question-answer rows into fast weights.
+
+    It is three pure functions on a hashable value, such as a frozen dataclass of settings.
+    """
 
     def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> Any:
-        """The rule's parameters: a pytree that all episodes share.
+        """Computes the rule's parameters, once for a model.
 
-        `generic` is ordinary pairs. Those with the same source are wordings of one question.
+        Args:
+            model: θ₀.
+            generic: ordinary pairs. Those with the same source are wordings of one question.
+            key: a PRNG key.
+
+        Returns:
+            A pytree that all episodes share.
         """
 
     def init(self, model: Decoder, params: Any) -> MemoryState:
-        """An empty memory, Δ = 0."""
+        """Makes an empty memory.
+
+        Args:
+            model: θ₀.
+            params: the result of `prepare`.
+
+        Returns:
+            A state with Δ = 0, in the shapes that every write keeps.
+        """
 
     def write(
         self,
@@ -60,7 +81,18 @@ class WriteRule(Protocol):
         lesson: WriteBatch,
         unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
-        """The next memory. `unrolling` is for its loops and for the gradients that it takes."""
+        """Writes one batch of rows.
+
+        Args:
+            model: θ₀.
+            params: the result of `prepare`.
+            state: the memory so far.
+            lesson: the rows to write. Some may be padding.
+            unrolling: run loops with its `scan`, and pass inner gradients through its `inner`.
+
+        Returns:
+            The next memory, in the shapes of `state`, and the write's statistics.
+        """
 
 
 @partial(jax.jit, static_argnames=("rule", "unrolling"))
@@ -72,7 +104,20 @@ def write(
     lesson: WriteBatch,
     unrolling: Unrolling = EXACT,
 ) -> tuple[MemoryState, WriteReport]:
-    """Δ ← T(Δ, pairs). A write with no rows, or one that is not finite, leaves the old Δ."""
+    """Applies Δ ← T(Δ, rows). A write with no rows, or one that is not finite, keeps the old Δ.
+
+    Args:
+        rule: the write rule T. It is static under `jit`.
+        model: θ₀.
+        params: the rule's parameters, from `rule.prepare`.
+        state: the memory so far.
+        lesson: the rows to write.
+        unrolling: how an outer gradient passes through the write.
+
+    Returns:
+        The next memory, and a report of the real `rows`, whether the write was `rejected`, and the
+            rule's `stats`.
+    """
     rows = lesson.rows.real.sum(dtype=jnp.int32)
     written, stats = run_if(
         rows > 0, lambda x: rule.write(model, params, state, x, unrolling), lesson

@@ -25,6 +25,8 @@ from jaxmem.settings import NOWHERE, Location
 
 
 class SgdParams(NamedTuple):
+    """The parameters of `Sgd`, which all episodes share and meta-training can learn."""
+
     subspace: dict[Site, Float[Array, "inputs rank"]]
     """A"""
     initial_b: dict[Site, Float[Array, "rank outputs"]]
@@ -54,7 +56,7 @@ def adam(learning_rate: Array) -> optax.GradientTransformation:
 
 
 class _Factors(NamedTuple):
-    """What a write trains."""
+    """The factors that a write trains."""
 
     a: dict[Site, Array]
     """Empty while A is frozen."""
@@ -97,9 +99,10 @@ def _loss_and_gradient(
 
 @dataclass(frozen=True)
 class Sgd:
-    """Fits B to the answer tokens. The defaults are the paper's.
+    """TMEM's write rule: B ← B − η ∇_B L on the answer tokens, with A frozen.
 
-    It gives no LoRA scale, loss mask or clipping: ours are 1, the answer's tokens, and none.
+    The defaults are the paper's. It gives no LoRA scale, loss mask or clipping: ours are 1, the
+    answer's tokens, and none.
     """
 
     layers: tuple[int, ...] = (-4, -3, -2, -1)
@@ -128,6 +131,16 @@ class Sgd:
         require_positive(self, "rank", "learning_rate", "epochs", "batch", "line_tokens")
 
     def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> SgdParams:
+        """Chooses A at each site and sets B₀ = 0, or loads the `learned` parameters.
+
+        Args:
+            model: θ₀.
+            generic: ordinary pairs. Only their prefix is used, to check learned parameters.
+            key: the PRNG key for a random subspace.
+
+        Returns:
+            A, B₀, the learning rate and the step scales.
+        """
         if self.learned:
             return load_params(Path(self.learned), SgdParams, self, model, generic.prefix)
         dtype = memory_dtype(model)
@@ -144,6 +157,15 @@ class Sgd:
         return params
 
     def init(self, model: Decoder, params: SgdParams) -> MemoryState:
+        """Makes the initial memory.
+
+        Args:
+            model: unused.
+            params: the result of `prepare`.
+
+        Returns:
+            A memory with the factors A and B₀ at each site.
+        """
         return MemoryState({s: LowRank(a, params.initial_b[s]) for s, a in params.subspace.items()})
 
     def _packed(self, lesson: WriteBatch) -> Batch:
@@ -166,6 +188,18 @@ class Sgd:
         lesson: WriteBatch,
         unrolling: Unrolling,
     ) -> tuple[MemoryState, WriteStats]:
+        """Runs `epochs` passes of the optimiser over the rows, `batch` rows in a step.
+
+        Args:
+            model: θ₀.
+            params: the result of `prepare`.
+            state: the memory so far.
+            lesson: the rows to write.
+            unrolling: how an outer gradient passes through the steps.
+
+        Returns:
+            The new memory, and statistics whose `loss` is the mean of the first epoch.
+        """
         batches = self._packed(lesson)
         split = split_model(model, state.fast_weights, lesson.prefix)
 

@@ -21,6 +21,8 @@ _NESTED_FROM = 16  # a shorter scan keeps every carry, and saves a forward pass
 
 @dataclass(frozen=True)
 class Unrolling:
+    """How an outer gradient passes through the writes. It changes no forward value."""
+
     mode: Mode = "exact"
     """`truncated` goes back through `last_writes` writes; `first_order` through all of them, but
     treats each inner gradient as a constant."""

@@ -46,6 +46,8 @@ def geometric_part(w: Matrix, rank: int, sparsity: float) -> Matrix:
 
 @dataclass(frozen=True)
 class Adapter:
+    """The settings of the outer adapter, with its initialisation and merging."""
+
     start: Literal["lora", "pissa", "milora", "geora"] = "lora"
     rank: int = 16
     alpha: float = 32.0

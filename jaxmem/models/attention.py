@@ -17,12 +17,14 @@ QUERY_BLOCK = 256
 
 
 class KV(NamedTuple):
+    """The cached keys and values of attention."""
+
     keys: Float[Array, "*layers rows kv_heads slots head_width"]
     values: Float[Array, "*layers rows kv_heads slots head_width"]
 
 
 class Layout(NamedTuple):
-    """Where the tokens of one pass sit, and what they may attend to. Every layer shares it."""
+    """The positions and attention masks of one pass, which every layer shares."""
 
     cos: Float[Array, "rows 1 time pairs"]
     sin: Float[Array, "rows 1 time pairs"]

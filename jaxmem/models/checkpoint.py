@@ -34,13 +34,17 @@ def load_model(
     mesh: Mesh | None = None,
     master: bool = False,
 ) -> Decoder:
-    """Loads a Llama or Qwen checkpoint from a folder or by its Hugging Face id.
+    """Loads a Llama or Qwen checkpoint.
 
     Args:
+        model: a Hugging Face id or a checkpoint folder.
         dtype: float32 or bfloat16. The default is float32 on a CPU and bfloat16 elsewhere.
         scan_layers: see `Decoder`. The default is to scan everywhere but on a CPU.
-        mesh: split the weights over its `model` axis. Only each device's own part is read.
-        master: split them over `data` too.
+        mesh: shard the weights over its `model` axis. Only each device's own shard is read.
+        master: shard them over `data` too.
+
+    Returns:
+        θ₀, as a pytree of arrays on the device or the mesh.
 
     Raises:
         InputError: naming the unsupported setting, or the missing or misshapen tensor.

@@ -1,6 +1,6 @@
-"""Crossing between a value that every shard of `model` holds whole, and one that they split.
+"""Tensor-parallel collectives, between replicated and sharded values on the `model` axis.
 
-A whole value's gradient is whole on every shard too. Each operation's gradient is its twin's
+A replicated value's gradient is replicated too. Each operation's gradient is its conjugate's
 forward pass, so they have gradients of every order (Shoeybi et al., arXiv 1909.08053, section 3).
 """
 
@@ -14,7 +14,7 @@ from jaxmem.models.mesh import MODEL
 
 @jax.custom_vjp
 def fan_out(x: Array) -> Array:
-    """`x`, for each shard to use in its own way."""
+    """The identity, whose backward pass sums the gradient over the shards."""
     return x
 
 

@@ -15,6 +15,8 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class DeltaNetConfig:
+    """The shape of the Gated DeltaNet layers."""
+
     key_width: int
     value_width: int
     taps: int
@@ -37,6 +39,8 @@ class DeltaNetConfig:
 
 @dataclass(frozen=True)
 class ExpertsConfig:
+    """The shape of the mixture-of-experts layers."""
+
     count: int
     chosen: int
     """By each token."""
@@ -48,6 +52,8 @@ class ExpertsConfig:
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """A decoder's sizes and architectural options."""
+
     vocab_size: int
     width: int
     mlp_width: int

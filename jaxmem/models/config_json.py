@@ -44,7 +44,17 @@ def pruned_heads(config: DecoderConfig) -> dict[str, Any]:
 
 
 def decoder_config(hf: dict[str, Any]) -> DecoderConfig:
-    """Translates a parsed `config.json`, and refuses by name whatever it cannot honour."""
+    """Translates a Hugging Face configuration.
+
+    Args:
+        hf: a parsed `config.json` of Llama, Qwen2, Qwen3, Qwen3.5 or Qwen3-Next.
+
+    Returns:
+        The decoder's sizes and architectural options.
+
+    Raises:
+        InputError: naming the setting that is invalid or not supported.
+    """
     hf = {key: value for key, value in text_settings(hf).items() if value is not None}
     family = hf.get("model_type", "")
     family = "qwen3_5" if family == "qwen3_5_text" else family

@@ -143,7 +143,17 @@ class Decoder(nnx.Module):
 def random_model(
     config: DecoderConfig, key: Array, dtype: DTypeLike = jnp.float32, *, scan_layers: bool = True
 ) -> Decoder:
-    """An untrained decoder, for tests and for experiments that need no download."""
+    """An untrained decoder, for tests and for experiments that need no download.
+
+    Args:
+        config: its shape, as from `decoder_config`.
+        key: the PRNG key for the weights.
+        dtype: the weights' type.
+        scan_layers: see `Decoder`.
+
+    Returns:
+        θ₀, with Gaussian matrices of variance 1 / fan-in.
+    """
 
     def source(name: str, shape: tuple[int, ...]) -> Array:
         if name.endswith("norm.weight"):

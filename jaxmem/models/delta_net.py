@@ -1,4 +1,4 @@
-"""Gated DeltaNet: attention whose memory is a matrix for each head, however long the text."""
+"""Gated DeltaNet: linear attention with a fixed-size state matrix for each head."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ PATH = "linear_attn"
 
 
 class Recurrent(NamedTuple):
-    """All that a layer keeps of the tokens so far, in at least float32."""
+    """A layer's recurrent state and convolution inputs, in at least float32."""
 
     state: Float[Array, "*layers rows heads key_width value_width"]
     recent: Float[Array, "*layers rows taps-1 channels"]
@@ -76,7 +76,7 @@ def _each_from(state: Array, steps: _Steps, opens: Bool[Array, "rows time 1"]) -
 
 
 class DeltaNet(nnx.Module):
-    """On a mesh, every device of `model` holds all of it."""
+    """A Gated DeltaNet block. On a mesh, it is replicated over `model`."""
 
     def __init__(
         self,

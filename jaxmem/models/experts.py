@@ -1,4 +1,4 @@
-"""A mixture of experts, as in Qwen3-Next: a few MLPs that each token picks, and one for all."""
+"""A mixture of experts, as in Qwen3-Next: top-k routed MLPs, and one shared expert."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,7 @@ def _mlp(x: Array, matrices: Sequence[Array]) -> Array:
 
 
 class Experts(nnx.Module):
-    """On a mesh, every device of `model` holds all of it."""
+    """A mixture-of-experts block. On a mesh, it is replicated over `model`."""
 
     def __init__(self, width: int, sizes: ExpertsConfig, source: Source) -> None:
         def linear(path: str, *shape: int) -> Linear:

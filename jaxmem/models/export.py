@@ -24,7 +24,13 @@ _OPTIONAL_FILES = (
 
 
 def write_tensors(model: Decoder, folder: Path, keep: bool = True) -> None:
-    """Without `keep`, this process only helps another to gather them from a mesh."""
+    """Writes a decoder's weights as `model.safetensors`, under their Hugging Face names.
+
+    Args:
+        model: the decoder, which may be sharded.
+        folder: where to write the file.
+        keep: if false, this process only joins in gathering from the mesh, and writes no tensors.
+    """
     fetched = ((name, np.ascontiguousarray(off_the_mesh(x))) for name, x in model.tensors())
     arrays = dict(to_stored(model.config, {name: x for name, x in fetched if keep}))
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(arrays, {"format": "pt"}))

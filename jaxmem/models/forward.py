@@ -19,7 +19,7 @@ from jaxmem.tokens import Tokens
 
 
 class Cache(NamedTuple):
-    """What each run of layers keeps of the tokens. It is valid only under the Δ that made it."""
+    """Each run of layers' KV cache or recurrent state, valid only under the Δ that made it."""
 
     runs: tuple[LayerCache, ...]
     mask: Bool[Array, "rows slots"]
@@ -35,6 +35,8 @@ class Cache(NamedTuple):
 
 
 class Pass(NamedTuple):
+    """The outputs of a forward pass."""
+
     hidden: Float[Array, "rows time width"]
     cache: Cache
     keys: dict[Site, Float[Array, "rows time inputs"]]
@@ -168,7 +170,16 @@ def forward(
 def logits(
     model: Decoder, tokens: Tokens | ArrayLike, fast_weights: FastWeights | None = None
 ) -> Float[Array, "batch time vocab"]:
-    """Next-token logits in float32, for ids of shape [batch, time] or for padded `Tokens`."""
+    """Computes next-token logits under θ₀+Δ.
+
+    Args:
+        model: θ₀.
+        tokens: ids of shape [batch, time], or padded `Tokens` of that shape.
+        fast_weights: Δ, shared by all rows. None is no change.
+
+    Returns:
+        Logits of shape [batch, time, vocab], in at least float32.
+    """
     if not isinstance(tokens, Tokens):
         ids = jnp.asarray(tokens)
         tokens = Tokens(ids, jnp.ones(ids.shape, bool))

@@ -41,7 +41,7 @@ class LayerOutput(NamedTuple):
 
 
 class Layer(nnx.Module):
-    """Pre-norm, as in Llama and Qwen. It has the shape of the layer number `index`."""
+    """A pre-norm layer, as in Llama and Qwen, with the shape of the layer number `index`."""
 
     def __init__(self, config: DecoderConfig, index: int, source: Source, by_output: bool) -> None:
         def linear(name: str) -> Linear:

@@ -1,4 +1,4 @@
-"""The mesh: episodes go over `data`, and θ₀ over `model`.
+"""The device mesh: episodes are sharded over `data`, and θ₀ over `model`.
 
 A row of the mesh, one copy of θ₀, never spans two processes. So each process plays its episodes
 on its own rows, `mesh.local_mesh`, at its own pace and with its own shapes.
@@ -20,6 +20,8 @@ Tree = TypeVar("Tree")
 
 @dataclass(frozen=True)
 class MeshSettings:
+    """The mesh's shape, and how its processes connect."""
+
     data: int = 1
     """Copies of θ₀, each with its own episodes. 0 takes all the devices."""
     model: int = 1
@@ -50,7 +52,7 @@ MESH_KEYS = tuple(f"mesh.{field.name}" for field in fields(MeshSettings))
 
 
 def make_mesh(settings: MeshSettings, devices: Sequence[Any] | None = None) -> Mesh | None:
-    """None stands for one device, where nothing needs to be sharded."""
+    """Builds the mesh. None stands for one device, where nothing needs to be sharded."""
     found = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
     processes, model = len({device.process_index for device in found}), settings.model
     data = settings.data or max(len(found) // model, 1)
@@ -73,7 +75,7 @@ def local(mesh: Mesh | None) -> Mesh | None:
 
 
 def compiler_options(mesh: Mesh | None) -> dict[str, str]:
-    """For a program with a backward pass.
+    """XLA options for a program with a backward pass.
 
     XLA's CPU runtime may start a collective before an earlier loop has reached its own, so that two
     devices wait in different ones. This schedule reuses buffers, which keeps such loops apart.
@@ -115,7 +117,7 @@ def moved(x: Any, to: NamedSharding) -> jax.Array:
 
 
 def off_the_mesh(tree: Tree) -> Tree:
-    """As arrays that any program may take, so that host code can cut them up and stack them."""
+    """Unshards a pytree, so that host code can slice and stack its arrays."""
 
     def fetched(x: Any) -> Any:
         if not isinstance(getattr(x, "sharding", None), NamedSharding):

@@ -79,7 +79,7 @@ def weights_first(x: Float[Array, "*rows inputs"], w: Float[Array, "outputs inpu
 
 
 class Linear(nnx.Module):
-    """`by_output` keeps W as [outputs, inputs], which a CPU decodes faster from.
+    """y = x·W, plus any Δ. `by_output` stores W as [outputs, inputs], which is faster on a CPU.
 
     Under `shard_map`, W may be a device's own part of its outputs or of its inputs. Then y or x is
     that part too. Δ is always whole.

@@ -22,7 +22,7 @@ _TOLD = "Every process of the run stops with this."
 
 
 def connect(settings: MeshSettings) -> None:
-    """Meets the other processes. It must come before any other use of JAX."""
+    """Initialises multi-process JAX. It must come before any other use of JAX."""
     if not settings.coordinator or jax.distributed.is_initialized():
         return
     options: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Where each array lives on a mesh, and running a function of one episode over it."""
+"""Partition specs, and `shard_map` of a function of one episode over a mesh."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ Tree = TypeVar("Tree")
 def spec_for(
     axes: Sequence[str | None], config: DecoderConfig, mesh: Mesh, *, master: bool = False
 ) -> jax.P:
-    """From logical axes. What the mesh does not divide is replicated.
+    """The partition spec for logical axes. An axis that the mesh does not divide is replicated.
 
     Args:
         master: also split over `data`, as weights are while they are trained.
@@ -61,7 +61,7 @@ def placed(tree: Tree, mesh: Mesh | None, *, master: bool = False) -> Tree:
 
 
 def mesh_of(model: Decoder) -> Mesh | None:
-    """That it was placed on. This is for the host: an array under `jit` does not say."""
+    """The mesh that a model is placed on. Call it on the host: a traced array has none."""
     mesh = getattr(model.embedding[...].sharding, "mesh", None)
     return mesh if mesh and mesh.axis_names == (DATA, MODEL) else None
 

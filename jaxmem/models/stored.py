@@ -1,4 +1,4 @@
-"""Where checkpoints store tensors otherwise than the decoder asks for them."""
+"""Converts between checkpoints' tensor layouts and the decoder's."""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache

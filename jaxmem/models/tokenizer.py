@@ -17,7 +17,7 @@ from jaxmem.models.chat_template import render_chat
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """Keeps two kinds of string apart: markup, which may spell special tokens, and text."""
+    """Encodes markup, which may hold special tokens, separately from plain text, which may not."""
 
     markup: tokenizers.Tokenizer
     plain: tokenizers.Tokenizer
@@ -76,9 +76,14 @@ class Tokenizer:
 
 
 def load_tokenizer(model: str | Path, *, chat: bool = True) -> Tokenizer:
-    """Loads the tokenizer of a checkpoint, from a folder or by its Hugging Face id.
+    """Loads a checkpoint's tokenizer.
 
-    Without `chat` it is for plain text, and the checkpoint need have no chat template.
+    Args:
+        model: a Hugging Face id or a checkpoint folder.
+        chat: also load the chat template, and refuse a checkpoint that has none.
+
+    Returns:
+        The tokenizer, with its special tokens and stop tokens.
     """
     folder = checkpoint_folder(model, weights=False)
 

@@ -36,7 +36,15 @@ def _tokenizer(texts: Iterable[str]) -> tokenizers.Tokenizer:
 
 
 def write_toy_tokenizer(folder: Path, texts: Iterable[str]) -> int:
-    """Returns the size of its vocabulary."""
+    """Writes a small tokenizer with a chat template, which can encode any text as bytes.
+
+    Args:
+        folder: where to write `tokenizer.json` and `tokenizer_config.json`.
+        texts: their 2,000 most common words each get a token.
+
+    Returns:
+        The size of the vocabulary.
+    """
     tokenizer = _tokenizer(["system\nuser\nassistant", *texts])
     chat = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -49,6 +57,13 @@ def write_toy_tokenizer(folder: Path, texts: Iterable[str]) -> int:
 
 
 def write_toy_checkpoint(folder: Path, texts: Iterable[str], seed: int) -> None:
+    """Writes an untrained Llama checkpoint of two layers and width 64, with its tokenizer.
+
+    Args:
+        folder: where to write it.
+        texts: the source of the vocabulary, as for `write_toy_tokenizer`.
+        seed: seeds the weights.
+    """
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],

@@ -1,1 +1,1 @@
-"""Measuring how much of a fast weight is in use, and pruning heads by that."""
+"""Measures the effective rank of fast weights, and prunes heads by it."""

@@ -1,4 +1,4 @@
-"""What pruning trades: a model's perplexity, and how fast it decodes."""
+"""Measures a pruned model's perplexity and decoding speed."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ def _total_loss(model: Decoder, tokens: Tokens) -> Float[Array, ""]:
 
 
 def perplexity(model: Decoder, windows: Sequence[Sequence[int]]) -> float:
-    """Of every token of each window but its first."""
+    """The perplexity of every token of each window but its first."""
     width = max(map(len, windows))
     total = sum(float(_total_loss(model, Tokens.of(ids, width))) for ids in windows)
     require(math.isfinite(total), "The model's logits are not finite, so it has no perplexity.")
@@ -44,7 +44,7 @@ def perplexity(model: Decoder, windows: Sequence[Sequence[int]]) -> float:
 
 
 def decoding_speed(whole: Decoder, pruned: Decoder) -> dict[str, Any]:
-    """Medians. The models take turns, so that a change in the machine's load reaches both."""
+    """Median tokens per second. The models alternate, so that changes in load affect both."""
     never = StopAt(jnp.zeros(whole.config.vocab_size, bool))
     decode = partial(generate, key=jax.random.key(0), max_tokens=DECODED, constraint=never)
     prompts, seconds = Tokens.batch([[row] for row in range(ROWS)]), []

@@ -1,4 +1,4 @@
-"""`probe`: from texts, or a memory, to a folder with `probe.json` and a report."""
+"""`probe`: measures the rank of states or of Δ, and writes `probe.json` and a report."""
 
 import itertools
 import json
@@ -40,6 +40,8 @@ _SECONDS_BETWEEN_SAVES = 10
 
 @dataclass(frozen=True)
 class Probing:
+    """The settings of `probe`."""
+
     times: tuple[int, ...] = (16, 32, 64, 128, 256, 512, 1024, 2048)
     """Tokens into a window. The last is a window's length."""
     threshold: float = THRESHOLD
@@ -87,9 +89,22 @@ def probe(
     settings: Probing | None = None,
     report: Report = silent,
 ) -> dict[str, Any]:
-    """Measures the states of `model` on texts or, given a memory's folder, that memory's Δ.
+    """Measures the effective rank and nuclear norm of linear-attention states, or of a memory's Δ.
 
-    An interrupted call goes on from where it stopped. Returns what `probe.json` holds.
+    Called again with the same arguments, it resumes.
+
+    Args:
+        files: text files, or one memory's folder.
+        out: the folder for `probe.json` and `report.html`.
+        model: a Hugging Face id or a checkpoint folder. A memory defaults to its own.
+        settings: None uses the defaults.
+        report: a progress callback, called with the stage, the parts done and their total.
+
+    Returns:
+        The contents of `probe.json`, with the keys `format`, `job`, `threshold`, `kind` and
+            `model`. Texts add `heads` (each one's `rank` and `nuclear_norm` at each time), `times`,
+            `windows`, `strata`, `consistency`, `files`, `fingerprint` and `most_rank`. A memory
+            adds `changes` (each site's `rank`, `nuclear_norm` and `spectrum`).
     """
     paths, out, settings = as_paths(files), Path(out).expanduser(), settings or Probing()
     require(bool(paths), "Name a text file, or a memory's folder.")

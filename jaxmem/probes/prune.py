@@ -1,4 +1,4 @@
-"""`prune`: from a model and its probe to a smaller checkpoint, and what each selection costs."""
+"""`prune`: removes heads by their probe scores, and measures the cost of each selection."""
 
 import itertools
 import json
@@ -31,6 +31,8 @@ _RESULT = "prune.json"
 
 @dataclass(frozen=True)
 class Pruning:
+    """The settings of `prune`."""
+
     alpha: float = 0.5
     """The rank's share of a head's score. The rest is its norm's."""
     per_layer: bool = False
@@ -95,15 +97,26 @@ def prune(
     seed: int = 0,
     report: Report = silent,
 ) -> dict[str, Any]:
-    """Saves `model` without `fraction` of its linear-attention heads, and measures all selections.
+    """Saves a model without some linear-attention heads, and measures all three selections.
+
+    A head's score is α · rank / d + (1 − α) · norm / the largest norm, where d is the full rank.
 
     Args:
+        model: a Hugging Face id or a checkpoint folder.
         probe: the folder of a probe of this model.
+        out: the folder for the pruned checkpoint and `prune.json`.
+        fraction: the share of the heads to remove, above 0 and below 1.
         select: remove the heads with `high` scores, as the paper does, `low` ones or `random` ones.
-        texts: for the perplexity. Without them, it is that of the texts that were probed.
+        texts: files to measure perplexity on. The default is those that were probed.
+        settings: None uses the defaults.
+        seed: seeds the random selection.
+        report: a progress callback, called with the stage, the parts done and their total.
 
     Returns:
-        What `prune.json` holds.
+        The contents of `prune.json`, with the keys `format`, `model`, `fraction`, `select`, `seed`,
+            `settings`, `texts`, `tokens`, `before` and `after`. `before` holds `heads`,
+            `state_bytes`, `parameters` and `perplexity`. `after` holds the same for each selection,
+            with its `speedup` and the heads `removed`.
     """
     out, settings = Path(out).expanduser(), settings or Pruning()
     if select not in _SELECTIONS:

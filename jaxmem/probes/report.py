@@ -1,4 +1,4 @@
-"""A probe as one self-contained page."""
+"""Plots a probe, and renders it as one self-contained HTML page."""
 
 from typing import Any
 
@@ -11,6 +11,14 @@ _COLOURS = {"low": "#3b76af", "high": "#d9782d", None: "#888888"}
 
 
 def plot_states(result: dict[str, Any]) -> Figure:
+    """Plots the effective rank and nuclear norm of each head's state.
+
+    Args:
+        result: what `probe` returns for texts.
+
+    Returns:
+        A 2 × 2 figure, with both measures against tokens read, and by layer and head at the end.
+    """
     heads, times = result["heads"], result["times"]
     figure = Figure(figsize=(11, 7), layout="constrained")
     over_time, by_head = figure.subplots(2, 2)

@@ -1,4 +1,4 @@
-"""The instruments: singular values of states and of Δ, and two numbers that sum them up."""
+"""Singular values of states and of Δ, with their effective rank and nuclear norm."""
 
 from functools import partial
 
@@ -17,17 +17,32 @@ Spectra = Float[Array | np.ndarray, "*matrices values"]
 
 
 def effective_rank(spectra: Spectra, threshold: float = THRESHOLD) -> Int[Array, "*matrices"]:
-    """#{σ_i > threshold · σ₁}"""
+    """Counts the singular values above a relative threshold: #{i : σ_i > threshold · σ₁}.
+
+    Args:
+        spectra: singular values, largest first, [*matrices, values].
+        threshold: a share of the largest.
+
+    Returns:
+        Each matrix's count, [*matrices].
+    """
     return (spectra > threshold * spectra[..., :1]).sum(-1)
 
 
 def nuclear_norm(spectra: Spectra) -> Float[Array, "*matrices"]:
-    """Σ σ_i"""
+    """Sums the singular values: Σ_i σ_i.
+
+    Args:
+        spectra: singular values, [*matrices, values].
+
+    Returns:
+        Each matrix's norm, [*matrices].
+    """
     return spectra.sum(-1)
 
 
 def change_spectrum(change: LowRank) -> Float[Array, "rank"]:
-    """Of a·b, from a core of the size of its rank."""
+    """The singular values of a·b, from a rank × rank core."""
     left, right = (jnp.linalg.qr(x, mode="r") for x in (change.a, change.b.T))
     return singular_values(dot(left, right.T))
 
@@ -45,9 +60,17 @@ def _through(model: Decoder, run: Run, hidden: Array, times: tuple[int, ...]) ->
 def state_spectra(
     model: Decoder, ids: Int[Array, "time"], times: tuple[int, ...]
 ) -> Float[Array, "times heads values"]:
-    """Of every linear-attention head, layer after layer, when it has read so many of `ids`.
+    """Computes the singular values of every linear-attention head's state as it reads a text.
 
     Only one layer's states exist at once.
+
+    Args:
+        model: a decoder with Gated DeltaNet layers.
+        ids: one sequence, [time].
+        times: the rising numbers of tokens after which to measure.
+
+    Returns:
+        Singular values, largest first, [times, heads, values]. Heads are in the order of layers.
     """
     hidden, spectra = model.embed(ids[None]), []
     for run in model.runs:

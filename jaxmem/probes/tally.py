@@ -1,4 +1,4 @@
-"""Running sums over windows of text, and what they say of each head."""
+"""Running sums of rank and norm over windows of text, and each head's summary."""
 
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ def _counted(x: np.ndarray) -> np.ndarray:
 
 
 class SpectrumSums(NamedTuple):
-    """It does not grow with the texts. All but `last` have a first axis of a sum and a count."""
+    """Running sums of fixed size. All but `last` have a first axis of a sum and a count."""
 
     total: Float[np.ndarray, "2 2 times heads"]
     of_file: Float[np.ndarray, "2 2 times heads"]

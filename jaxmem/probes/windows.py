@@ -1,4 +1,4 @@
-"""Users' files as windows of tokens, in memory that does not grow with a text."""
+"""Streams users' files as windows of tokens, in bounded memory."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ Files = str | Path | Sequence[str | Path]
 
 
 def as_paths(files: Files) -> list[Path]:
-    """Each once, however it is spelled."""
+    """The files as paths, without duplicates, however they are spelled."""
     paths = map(Path, [files] if isinstance(files, str | Path) else files)
     return list(dict.fromkeys(path.expanduser().resolve() for path in paths))
 
@@ -60,7 +60,7 @@ def require_text(path: Path) -> None:
 
 
 def windows(path: Path, tokenizer: Tokenizer, size: int) -> Iterator[list[int]]:
-    """End to end. The last may be shorter."""
+    """Consecutive windows of token ids. The last may be shorter."""
     ids: list[int] = []
     for piece in _pieces(path):
         ids += tokenizer.encode(piece)

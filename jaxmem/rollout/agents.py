@@ -28,6 +28,8 @@ RuleName = Literal["graft", "ridge", "sgd"]
 
 @dataclass(frozen=True)
 class DecodeConfig:
+    """How an agent retrieves evidence and decodes its answers."""
+
     max_tokens: int = 24
     batch: int = 32
     """Questions that are decoded together."""
@@ -92,7 +94,7 @@ class AgentSettings:
 
 @dataclass(frozen=True)
 class ReadConfig:
-    """The static half of the scan. Agents that read alike share its compilation and its result."""
+    """The scan's static configuration. Agents with equal ones share a compilation and a result."""
 
     shape: StreamShape
     segment_steps: int
@@ -131,6 +133,8 @@ class ReadConfig:
 
 @dataclass(frozen=True)
 class Agent:
+    """A hashable description of how an agent reads, retrieves and answers. It holds no arrays."""
+
     name: str = field(compare=False)
     """Agents that differ only in this are equal, and share their compilations."""
     reading: ReadConfig
@@ -158,7 +162,17 @@ class Agent:
 def make_agent(
     name: str, settings: AgentSettings | None = None, rule: WriteRule | None = None
 ) -> Agent:
-    """One of the manual's agents. `weights` and `hybrid` write with `rule`, if it is given."""
+    """Builds one of the built-in agents.
+
+    Args:
+        name: none, window, summary, retrieval, linked, notes, managed, text, tmem, weights, hybrid
+            or oracle. With the suffix `-chat`, it is prompted as a stored memory is.
+        settings: None uses the defaults.
+        rule: a custom write rule for `weights` or `hybrid`, in place of `settings.rule`.
+
+    Returns:
+        The agent's static configuration, for `TextAgent.create`, `evaluate` or `rollout`.
+    """
     s, kind = settings or AgentSettings(), name.removesuffix("-chat")
     if kind != name:
         s = replace(s, prompts=replace(s.prompts, read=CHAT, recall=CHAT))

@@ -1,4 +1,4 @@
-"""A write rule is calibrated once for a model, and then comes from the disk."""
+"""Caches a write rule's calibration on disk, for each model."""
 
 import logging
 from dataclasses import replace

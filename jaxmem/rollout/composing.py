@@ -20,6 +20,8 @@ from jaxmem.tokens import Tokens
 
 @dataclass(frozen=True)
 class SummaryConfig:
+    """How an agent writes summaries."""
+
     tokens: int = 256
     """The longest summary."""
     sampler: Sampler = GREEDY
@@ -32,6 +34,8 @@ class SummaryConfig:
 
 @dataclass(frozen=True)
 class ActionConfig:
+    """How an agent samples actions."""
+
     tokens: int = 24
     """The longest action."""
     sampler: Sampler = GREEDY
@@ -43,6 +47,8 @@ class ActionConfig:
 
 
 class TextPrompt(NamedTuple):
+    """A compiled prompt, with the constraint on its reply."""
+
     template: Template
     constraint: StopAt | Form
 

@@ -65,6 +65,8 @@ class Step(NamedTuple):
 
 
 class Trajectory(NamedTuple):
+    """All that an episode sampled: its reading steps and its answers."""
+
     steps: Step
     answers: Action | None
     """A dialogue has none."""
@@ -154,7 +156,7 @@ def _consolidate(
 
 
 def lesson_of(params: Params, record: Step) -> WriteBatch:
-    """What a step writes."""
+    """The `WriteBatch` that a step writes."""
     if record.text is not None:
         return text_lesson(params.template.head, record.text)
     flat = jax.tree.map(lambda x: rearrange(x, "spans n ... -> (spans n) ..."), record.pairs)
@@ -277,7 +279,20 @@ def _admit(context: Spans, new: Spans, budget: int) -> tuple[Spans, Bool[Array, 
 
 @partial(jax.jit, static_argnames="reading")
 def read(reading: ReadConfig, params: Params, state: State, segment: Any) -> tuple[State, Step]:
-    """Scans a segment of the input. Call it again with the new state to read on."""
+    """Scans one segment of the input. Call it again with the new state to continue.
+
+    Each step acts and observes. When the context would overflow, the agent consolidates it
+    (extracts, summarises or writes to Δ) and clears it, or else drops its oldest text.
+
+    Args:
+        reading: the agent's `reading`. It is static under `jit`.
+        params: θ₀, the prompts and the rule's parameters, as in `TextAgent.params`.
+        state: from `start`, or from the previous segment.
+        segment: the environment's inputs with a leading axis of steps, as from `stream_segments`.
+
+    Returns:
+        The new state, and a `Step` whose arrays have a leading axis of steps.
+    """
     return jax.lax.scan(partial(step, reading, params), state, segment)
 
 
@@ -296,11 +311,19 @@ def answer(
     evidence: Tokens | None = None,
     numbers: Array | None = None,
 ) -> Action:
-    """Answers a batch of questions under θ₀+Δ. An empty question is padding.
+    """Answers a batch of questions under θ₀+Δ.
 
     Args:
+        agent: gives the decoding settings, and whether the context is shown.
+        params: θ₀ and the prompts, as in `TextAgent.params`.
+        state: the state after `read`.
+        questions: [questions, time]. An empty one is padding.
         evidence: text to put before each question, [questions, time].
         numbers: each question's number, which seeds its sample. The default counts from 0.
+
+    Returns:
+        The `prompts` that follow the shared prefix, [questions, time], and their `generation`,
+            [questions, max_tokens].
     """
     chex.assert_rank(questions.ids, 2, custom_message="questions must be [questions, time]")
     config, prefix = agent.answering, answer_prefix(agent, params, state)
@@ -354,7 +377,22 @@ def rollout(
     key: Array,
     task: Tokens | None = None,
 ) -> tuple[State, Trajectory]:
-    """A whole episode as one compiled function, for an agent that does not retrieve."""
+    """Runs a whole episode as one compiled function: `start`, `read`, then `answer`.
+
+    Args:
+        agent: an agent that does not retrieve. It is static under `jit`.
+        params: θ₀, the prompts and the rule's parameters, as in `TextAgent.params`.
+        segment: the whole input as one segment, with a leading axis of steps.
+        questions: [questions, time]. An empty one is padding.
+        key: the episode's PRNG key.
+        task: the text shown to question-aware extraction, [time].
+
+    Returns:
+        The final state, and the trajectory with its `steps`, `answers` and their `prefix`.
+
+    Raises:
+        ValueError: if the agent retrieves, which needs the host.
+    """
     if agent.evidence:
         raise ValueError(
             f"{agent.name} retrieves on the host: call `read`, retrieve, and `answer`."

@@ -1,4 +1,4 @@
-"""Choosing the text that goes before a question, on the host, between reading and answering."""
+"""Retrieves the evidence for a question, on the host, between reading and answering."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -34,12 +34,12 @@ def evidence_lines(turn: Turn, tokenizer: Tokenizer, answering: DecodeConfig) ->
 
 
 def recalling(config: Config) -> Config:
-    """How Δ answers a bare question, for `EvidenceIndex.find`."""
+    """The decoding settings for querying Δ with a bare question, for `EvidenceIndex.find`."""
     return replace(config, max_tokens=_RECALL_TOKENS, sampler=GREEDY, flow=0.0)
 
 
 class EvidenceIndex:
-    """The turns and the notes that an agent retrieves from, as lines that know their turns."""
+    """A search index over an agent's turns and notes, which maps each line to its turn."""
 
     def __init__(
         self, agent: Agent, tokenizer: Tokenizer, turns: Sequence[Turn], notes: Sequence[Note]

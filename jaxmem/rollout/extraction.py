@@ -23,6 +23,8 @@ from jaxmem.tokens import Tokens, join
 
 @dataclass(frozen=True)
 class Extraction:
+    """The settings of extraction."""
+
     pairs: int = 6
     """The most pairs from one span."""
     tokens: int = 112
@@ -53,6 +55,8 @@ class Extraction:
 
 
 class Extractor(NamedTuple):
+    """The compiled prompt and the grammar of extraction."""
+
     template: Template
     grammar: PairGrammar
 

@@ -25,7 +25,7 @@ _UNSPACED_SCRIPTS = "\u0e00"  # from Thai on, a word may start at any token
 
 
 class Copying(NamedTuple):
-    """Which words of the prompt an answer may be, and which of them it is so far."""
+    """The state of the copy constraint: which spans of the prompt the answer can still match."""
 
     ids: Int[Array, "time"]
     copyable: Bool[Array, "time"]
@@ -41,7 +41,7 @@ class Copying(NamedTuple):
 
 
 class GrammarState(NamedTuple):
-    """Where the next token goes."""
+    """The position of the next token in the pair format."""
 
     pair: Int[Array, ""]
     part: Int[Array, ""]
@@ -52,7 +52,7 @@ class GrammarState(NamedTuple):
 
 
 class PairGrammar(struct.PyTreeNode):
-    """Sets of tokens, each a mask over the vocabulary, five single tokens, and the limits."""
+    """The pair format's constraint: vocabulary masks, five single tokens, and length limits."""
 
     text: Array
     """Ordinary tokens without a line break or a bar."""

@@ -26,6 +26,8 @@ NOTHING, SKIP, INSERT, UPDATE, DELETE = range(5)
 
 @dataclass(frozen=True)
 class NoteEditConfig:
+    """The limits and the sampler of the `managed` agent's note edits."""
+
     notes: int = 1024
     """The most that are kept. Past that, an INSERT is invalid."""
     note_tokens: int = 24
@@ -41,12 +43,16 @@ class NoteEditConfig:
 
 
 class Manager(NamedTuple):
+    """The compiled prompt and form for note edits."""
+
     composer: TextPrompt
     labels: Tokens
     """A row for each note that is shown: its number."""
 
 
 class Notebook(NamedTuple):
+    """The `managed` agent's notes, as a table of fixed size."""
+
     texts: Tokens
     """[notes, note_tokens]. An empty row is free."""
     written_at: Int[Array, "notes"]
@@ -60,6 +66,8 @@ class Notebook(NamedTuple):
 
 
 class Edits(NamedTuple):
+    """The INSERT, UPDATE and DELETE operations of one step."""
+
     operations: Int[Array, "*edits"]
     numbers: Int[Array, "*edits"]
     """Which of the shown notes an UPDATE or a DELETE names, from 0."""
@@ -101,7 +109,7 @@ def most_alike(notebook: Notebook, text: Tokens, count: int, vocab_size: int) ->
 def apply_edits(
     notebook: Notebook, shown: Int[Array, "shown"], edits: Edits
 ) -> tuple[Notebook, Bool[Array, "edits"]]:
-    """Also says which were valid. One that names no note, or finds no room, changes nothing."""
+    """Applies edits, and says which were valid. An invalid one changes nothing."""
 
     def apply(carry: tuple[Notebook, Array], edit: Edits) -> tuple[tuple[Notebook, Array], Array]:
         (book, there), (operation, number, text) = carry, edit

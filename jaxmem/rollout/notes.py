@@ -53,7 +53,7 @@ def topic(question: str) -> str:
 
 
 def _timely(notes: Iterable[Note]) -> Iterator[Note]:
-    """Without those that a note before them answered at a later date."""
+    """Drops each note whose question an earlier note answered at a later date."""
     latest: dict[str, date] = {}
     for note in notes:
         if note.question and (day := parse_day(note.time)):
@@ -64,7 +64,7 @@ def _timely(notes: Iterable[Note]) -> Iterator[Note]:
 
 
 def current_notes(notes: Iterable[Note]) -> list[Note]:
-    """Without those whose question was answered again later."""
+    """Drops the notes whose question was answered again later."""
     newest = {topic(note.question) or number: note for number, note in enumerate(_timely(notes))}
     return sorted(newest.values(), key=lambda note: note.turn)
 

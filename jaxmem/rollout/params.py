@@ -22,6 +22,8 @@ from jaxmem.tokens import Tokens
 
 
 class Params(NamedTuple):
+    """θ₀, the write rule's parameters and the tokenised prompts, which all episodes share."""
+
     model: Decoder
     rule: Any
     """The write rule's parameters."""

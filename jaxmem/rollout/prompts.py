@@ -181,6 +181,8 @@ CONVERSE = "{brief}\nThe conversation so far:\n{notes}{newest}Write your next tu
 
 @dataclass(frozen=True)
 class Prompts:
+    """The prompts that the settings can replace."""
+
     extract: Prompt = EXTRACT
     """Turns a span into pairs."""
     read: Prompt = ANSWER

@@ -24,7 +24,7 @@ from jaxmem.settings import describe
 
 
 class Scan(NamedTuple):
-    """An episode that is ready to run."""
+    """An episode's configuration, initial state and input segments."""
 
     reading: ReadConfig
     start: State
@@ -37,6 +37,8 @@ class Scan(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """The state, steps and running time of a scan so far."""
+
     state: State
     steps: Step
     seconds: np.ndarray
@@ -47,7 +49,7 @@ class Progress(NamedTuple):
 
 
 def describe_reading(reading: ReadConfig) -> Any:
-    """All that its result depends on. A batch's size and the place of a file do not count."""
+    """All that a reading's result depends on, without batch sizes and file paths."""
     described = describe(reading)
     for part, key in (("extraction", "batch"), ("rule", "learned")):
         if isinstance(described[part], dict):
@@ -56,7 +58,7 @@ def describe_reading(reading: ReadConfig) -> Any:
 
 
 def describe_scan(reading: ReadConfig, inputs: object, start: State) -> str:
-    """In words that are the same in another process."""
+    """Identifies a scan by a string that is the same in every process."""
     key = jax.random.key_data(start.key).tolist()
     return repr((describe_reading(reading), inputs, start.task.to_lists(), key))
 

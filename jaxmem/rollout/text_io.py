@@ -1,4 +1,4 @@
-"""The text edge of an episode: turns go in, answers come out, with progress and resuming."""
+"""The text interface to an episode: reads turns and answers questions, and can resume."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -41,7 +41,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ReadResult:
-    """What an agent has after reading."""
+    """An agent's state, trajectory and notes after reading."""
 
     turns: Sequence[Turn]
     state: State
@@ -67,6 +67,8 @@ class Query(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """A reply, with its evidence lines and the length of its prompt."""
+
     text: str
     evidence: list[str]
     prompt_tokens: int
@@ -96,7 +98,17 @@ class TextAgent:
 
     @classmethod
     def create(cls, agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> "TextAgent":
-        """Prepares the agent's prompts and write rule. The result serves any number of reads."""
+        """Prepares an agent's prompts and write rule, which may calibrate on the model.
+
+        Args:
+            agent: the configuration, from `make_agent`.
+            model: θ₀.
+            tokenizer: the model's tokenizer.
+            key: the PRNG key for the rule's parameters.
+
+        Returns:
+            An agent that serves any number of reads.
+        """
         return cls(agent, jax.block_until_ready(prepare(agent, model, tokenizer, key)), tokenizer)
 
     def read(
@@ -109,13 +121,19 @@ class TextAgent:
         snapshot: str | Path | None = None,
         report: Report = silent,
     ) -> ReadResult:
-        """Reads the turns into an empty memory, a segment at a time.
+        """Reads turns into an empty memory, a segment at a time.
 
         Args:
+            turns: the text to read, in order.
+            key: the episode's PRNG key.
             question: the task, for question-aware extraction.
-            pairs: another recollection's pairs from the same turns and span size.
+            pairs: another result's `pairs`, from the same turns and span size, to skip extraction.
             snapshot: a file to save to after each segment. If it exists, reading resumes from it.
                 One of another text, key or settings is refused; the model is not checked.
+            report: a progress callback, called with the stage, the parts done and their total.
+
+        Returns:
+            The final `state` with Δ, the trajectory `steps`, and the `notes`. Pass it to `ask`.
         """
         scan = self.scan(turns, key, question, snapshot, pairs)
         [end] = run_scans(self.params, [scan], 1, report)
@@ -130,7 +148,18 @@ class TextAgent:
         snapshot: str | Path | None = None,
         report: Report = silent,
     ) -> ReadResult:
-        """As `read`, but the agent takes an action at each step, and reads the tool's reply."""
+        """As `read`, but the agent takes an action at each step, and reads the tool's reply.
+
+        Args:
+            task: the tool, and a cue for each action.
+            key: the episode's PRNG key.
+            question: the question, for question-aware extraction.
+            snapshot: a file to save to and resume from, as for `read`.
+            report: a progress callback, called with the stage, the parts done and their total.
+
+        Returns:
+            What `read` returns, with the `actions` and, as `turns`, the tool's replies.
+        """
         scan = self.scan(task, key, question, snapshot)
         [end] = run_scans(self.params, [scan], 1, report)
         return self.recollect(task, scan, end)
@@ -143,7 +172,18 @@ class TextAgent:
         snapshot: str | Path | None,
         pairs: Pairs | None = None,
     ) -> Scan:
-        """The episode as arrays, for `run_scans`."""
+        """Tokenises an episode and builds its initial state, without running it.
+
+        Args:
+            source: turns to read, or a task to act in.
+            key: the episode's PRNG key.
+            question: the question for question-aware extraction, or None.
+            snapshot: a file to save to and resume from, or None.
+            pairs: pairs to use in place of extraction, [spans, pairs_per_span].
+
+        Returns:
+            The configuration, initial state and input segments, for `run_scans`.
+        """
         reading, shown = self.agent.reading, self._task(question)
         if isinstance(source, Task):
             require(bool(source.cues), "A task needs a cue for each of its turns.")
@@ -171,14 +211,31 @@ class TextAgent:
         return Scan(reading, state, segments, spans, describe_scan(reading, spans, state), snapshot)
 
     def ready_pairs(self, notes: Iterable[Note], spans: int, per_span: int = 1) -> Pairs:
-        """Notes as the table of pairs that `read` takes, with their corrections."""
+        """Tokenises notes for `read`. A new answer also goes under its question's earlier wordings.
+
+        Args:
+            notes: pairs as text, each with the number of its span.
+            spans: the number of spans in the episode.
+            per_span: the least number of columns.
+
+        Returns:
+            Pairs of shape [spans, pairs_per_span], padded with empty ones.
+        """
         by_span: list[list[tuple[str, str]]] = [[] for _ in range(spans)]
         for note in with_corrections(notes):
             by_span[note.span].append((note.question, note.answer))
         return ready_pairs(by_span, self.tokenizer, not self.agent.chats, (per_span, 16, 16))
 
     def write(self, memory: MemoryState | None, pairs: Pairs) -> tuple[MemoryState, WriteReport]:
-        """Goes on from `memory`, or from Δ = 0, with an episode of one span and its ready pairs."""
+        """Writes ready pairs in one write, by running an episode of one span.
+
+        Args:
+            memory: the memory to add to. None starts from an empty one.
+            pairs: a table of shape [1, pairs], as from `ready_pairs`.
+
+        Returns:
+            The new memory, and the write's report.
+        """
         reading = replace(self.agent.reading, shape=StreamShape(1, 1), segment_steps=2)
         [segment] = stream_segments([[0]], reading.shape, reading.segment_steps, pairs)
         state = episode.start(reading, self.params, segment, jax.random.key(0))
@@ -190,7 +247,16 @@ class TextAgent:
         return HostEnvironment(task.tool, self.tokenizer, self.agent.reading.shape)
 
     def recollect(self, source: Sequence[Turn] | Task, scan: Scan, end: Progress) -> ReadResult:
-        """What `run_scans` gave, as text."""
+        """Decodes a finished scan's notes, summary and actions to text.
+
+        Args:
+            source: the turns or the task that `scan` was built from.
+            scan: the result of `TextAgent.scan`.
+            end: the result of `run_scans` for it.
+
+        Returns:
+            What `read` or `act` returns.
+        """
         actions: Sequence[str] = ()
         if isinstance(source, Task):
             environment = self._environment(source)
@@ -212,6 +278,17 @@ class TextAgent:
     def ask(
         self, recollection: ReadResult, questions: Sequence[str | Query], report: Report = silent
     ) -> list[Answer]:
+        """Answers questions from what the agent has read.
+
+        Args:
+            recollection: the result of `read` or `act`.
+            questions: strings, or `Query`s with a preface or gold turns.
+            report: a progress callback, called with the stage, the parts done and their total.
+
+        Returns:
+            For each question, the reply's `text`, its `evidence` and `sources`, and the number of
+                `prompt_tokens`.
+        """
         posed = self.pose(recollection, questions, report)
         replies = self._answer(posed.state, posed.questions, posed.notes, report)
         each = zip(replies, posed.lines, posed.sources, strict=True)
@@ -220,14 +297,26 @@ class TextAgent:
     def pose(
         self, recollection: ReadResult, questions: Sequence[str | Query], report: Report = silent
     ) -> QuestionBatch:
-        """All that `ask` does on the host before it decodes."""
+        """Retrieves evidence and tokenises the questions: the first half of `ask`.
+
+        An agent that both writes and retrieves first queries Δ, and then answers under θ₀ alone.
+
+        Args:
+            recollection: the result of `read` or `act`.
+            questions: strings, or `Query`s with a preface or gold turns.
+            report: a progress callback, called with the stage, the parts done and their total.
+
+        Returns:
+            The `state` to answer under, the token ids of the `questions` and of the `notes` before
+                them, and each question's evidence (`lines`, `sources`, `cited`).
+        """
         agent, tokenizer = self.agent, self.tokenizer
         require(not isinstance(questions, str | Query), "Pass a list of questions, not one.")
         queries = [Query(q) if isinstance(q, str) else q for q in questions]
         require(all(query.text.strip() for query in queries), "A question is empty.")
         state, recalled = recollection.state, [""] * len(queries)
         if agent.evidence and state.memory.fast_weights:
-            # Δ is written for bare questions and misfires behind notes, so θ₀ alone reads those.
+            # Δ is trained on bare questions and is unreliable after notes, so those use θ₀ alone.
             alone = replace(agent, answering=recalling(agent.answering), evidence=())
             progress = within("from the weights", report)
             answers = replace(self, agent=alone).ask(recollection, queries, progress)
@@ -286,7 +375,14 @@ class TextAgent:
         return replies
 
     def lesson(self, pairs: Sequence[tuple[str, str]]) -> WriteBatch:
-        """(question, answer) strings as rows under this agent's prompt, to write or to quiz on."""
+        """Tokenises pairs as training rows under this agent's prompt.
+
+        Args:
+            pairs: one or more (question, answer) strings.
+
+        Returns:
+            A batch with a row for each pair, for `write_all` or `quiz`.
+        """
         require(bool(pairs), "A lesson needs at least one pair.")
         encoded = encode_pairs(self.tokenizer, pairs, not self.agent.chats)
         return make_lesson(self.params.template, self.params.end, encoded)
@@ -318,7 +414,7 @@ def _answer_on(mesh: Mesh | None) -> Callable[..., Action]:
 
 @partial(jax.jit, static_argnames=("mesh", "agent"))
 def _answer_in_parts(mesh: Mesh, agent: Agent, params: Params, state: State, *rows: Any) -> Action:
-    """One episode's questions, dealt to the rows of the mesh."""
+    """Answers one episode's questions, sharded over the rows of the mesh."""
     parts = in_batches(rows, len(rows[-1]) // rows_of(mesh))
     answers = over_mesh(
         lambda both, *part: episode.answer(agent, *both, *part), mesh, (params, state), *parts

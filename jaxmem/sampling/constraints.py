@@ -1,4 +1,4 @@
-"""What may be sampled next, and when a row is complete."""
+"""Decoding constraints: which tokens may be sampled next, and when a row is complete."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
@@ -24,11 +24,20 @@ class Constraint(Protocol):
 
 
 def token_set(ids: Iterable[int], vocab_size: int) -> Bool[Array, "vocab"]:
+    """Makes a mask over the vocabulary.
+
+    Args:
+        ids: the tokens in the set.
+        vocab_size: the model's vocabulary size.
+
+    Returns:
+        A boolean array [vocab] that is true at `ids`.
+    """
     return jnp.asarray(np.isin(np.arange(vocab_size), list(ids)))
 
 
 class StopAt(NamedTuple):
-    """Free decoding, up to and including the first of some tokens."""
+    """Unconstrained decoding, up to and including the first token in the mask `stops`."""
 
     stops: Bool[Array, "vocab"]
 

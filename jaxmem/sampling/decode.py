@@ -20,6 +20,8 @@ from jaxmem.tokens import Tokens
 
 
 class Generation(NamedTuple):
+    """Sampled tokens, with their log-probabilities."""
+
     tokens: Tokens
     """[rows, max_tokens], with the token that ended each row."""
     log_probs: Float[Array, "rows max_tokens"]
@@ -42,6 +44,8 @@ class Policy(NamedTuple):
 
 
 class DecodeState(NamedTuple):
+    """The carry of the decoding loop."""
+
     step: Int[Array, ""]
     """Tokens drawn so far."""
     cache: Cache | None
@@ -59,9 +63,18 @@ class DecodeState(NamedTuple):
 def decode_step(
     policy: Policy, state: DecodeState, tokens: Tokens, start: Int[Array, ""] | int
 ) -> tuple[DecodeState, Generation]:
-    """Reads `tokens` into the cache from the slot `start`, and draws one more for each row.
+    """Reads tokens into the cache, and draws the next token of each row.
 
-    With a guide, the rows of `tokens` are followed by the same rows in the guide's context.
+    Args:
+        policy: θ₀, Δ, a key for each row, the constraint and the sampler.
+        state: from `DecodeState.start`, or from the previous step.
+        tokens: the prompts or the last tokens drawn, [rows, time]. With a guide, the same rows in
+            the guide's context follow them.
+        start: the cache slot of the first column of `tokens`.
+
+    Returns:
+        The next state, and a `Generation` whose arrays have the shape [rows]. It is zero in rows
+            that had already finished.
     """
     model, fast_weights, keys, constraint, sampler, prefix, guide = policy
 
@@ -88,7 +101,16 @@ def decode_step(
 
 @jax.jit
 def prefill(model: Decoder, prefix: Tokens, fast_weights: FastWeights | None = None) -> Cache:
-    """Reads one sequence that many prompts start with. Use the result under the same Δ only."""
+    """Computes the cache of a prefix that many prompts share.
+
+    Args:
+        model: θ₀.
+        prefix: one sequence, [time].
+        fast_weights: Δ. The cache is valid under this Δ only.
+
+    Returns:
+        A cache of one row, for the `prefix` of `generate`.
+    """
     chex.assert_rank(prefix.ids, 1)
     return forward(model, take(prefix, None), fast_weights or {}).cache
 
@@ -108,14 +130,23 @@ def generate(
 ) -> Generation:
     """Continues each prompt under one Δ, until every row has finished or has `max_tokens`.
 
-    An empty prompt is padding and generates nothing. For a Δ per episode, `vmap` this function.
-    Nothing is differentiated here: `score` gives the same log-probabilities with gradients.
+    For a Δ per episode, `vmap` this function. Nothing is differentiated here:
+    `jaxmem.sampling.score.score` gives the same log-probabilities with gradients.
 
     Args:
-        prompts: [rows, time].
+        model: θ₀.
+        prompts: [rows, time]. An empty one is padding and generates nothing.
         key: one key, or one for each row, which makes a row independent of its place in the batch.
+        max_tokens: the most tokens to generate for a row. It is static under `jit`.
+        constraint: which tokens are allowed and when a row ends, such as `StopAt`.
+        sampler: how to draw among the allowed tokens.
+        fast_weights: Δ. None is no change.
         prefix: the `prefill` of tokens that come before every prompt.
         guide: choose each token by its flow, in place of the sampler.
+
+    Returns:
+        The new `tokens`, their `log_probs`, and where the model had a choice (`chosen`), each of
+            shape [rows, max_tokens].
     """
     chex.assert_rank(prompts.ids, 2)
     model, delta, prefix = jax.lax.stop_gradient((model, fast_weights or {}, prefix))

@@ -44,9 +44,18 @@ def token_flows(
     answer: Tokens,
     fast_weights: FastWeights | None = None,
 ) -> Float[Array, "thought"]:
-    """v(s_i) = log p(y | x, s_≤i) − log p(y | x, s_<i), for one sequence. 0 at padding.
+    """Computes each thought token's flow: v(s_i) = log p(y | x, s_≤i) − log p(y | x, s_<i).
 
-    The cue, as in "The answer is", comes between the thought and the answer, and is not scored.
+    Args:
+        model: θ₀.
+        prompt: x. This and the next three are single sequences, [time].
+        thought: s.
+        cue: text between the thought and the answer, such as "The answer is". It is not scored.
+        answer: y.
+        fast_weights: Δ. None is no change.
+
+    Returns:
+        The flows in nats, [thought], with 0 at padding.
     """
     delta, before = fast_weights or {}, join(prompt, thought)
     cache = forward(model, take(before, None), delta).cache

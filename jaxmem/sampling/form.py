@@ -22,6 +22,8 @@ _END, _START = 0, 1
 
 
 class Option(NamedTuple):
+    """One way to start a line of a form."""
+
     words: str
     text: int = 0
     """The most tokens of free text after them. If there may be any, it must not be blank."""
@@ -41,6 +43,8 @@ class _FormState(NamedTuple):
 
 
 class Form(struct.PyTreeNode):
+    """A compiled form: a decoding constraint, as the tables of an automaton."""
+
     edges: Int[Array, "nodes edges"]
     """The tokens that lead on from each node. Padding is past the vocabulary."""
     targets: Int[Array, "nodes edges"]

@@ -20,6 +20,8 @@ def nucleus(logits: Float[Array, "*rows vocab"], top_p: float) -> Bool[Array, "*
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Sampler:
+    """Greedy decoding, or sampling with a temperature, top-k and top-p."""
+
     temperature: float = 0.0
     """0 is greedy."""
     top_k: int = 0
@@ -33,7 +35,14 @@ class Sampler:
         require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
 
     def log_probs(self, logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows vocab"]:
-        """The distribution that tokens are drawn from; for greedy decoding, the model's own."""
+        """Applies the temperature, top-k and top-p. Greedy decoding applies none of them.
+
+        Args:
+            logits: [*rows, vocab].
+
+        Returns:
+            Log-probabilities of the same shape, with −∞ at the tokens that are cut off.
+        """
         if self.temperature == 0:
             return jax.nn.log_softmax(logits)
         logits /= self.temperature
@@ -45,7 +54,15 @@ class Sampler:
         return jax.nn.log_softmax(logits)
 
     def draw(self, key: Array, logits: Float[Array, "vocab"]) -> tuple[Int[Array, ""], Array]:
-        """A token and its log-probability."""
+        """Draws one token.
+
+        Args:
+            key: a PRNG key, which greedy decoding ignores.
+            logits: [vocab].
+
+        Returns:
+            The token and its log-probability, both scalars.
+        """
         log_probs = self.log_probs(logits)
         token = logits.argmax() if self.temperature == 0 else jax.random.categorical(key, log_probs)
         return token.astype(jnp.int32), log_probs[token]

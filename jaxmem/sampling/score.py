@@ -21,7 +21,7 @@ LOGIT_BLOCK = 64
 
 
 class Scores(NamedTuple):
-    """The first two are 0 for forced tokens and padding."""
+    """Per-token scores. Log-probabilities and entropies are 0 for forced tokens and padding."""
 
     log_probs: Float[Array, "*rows time"]
     entropies: Float[Array, "*rows time"]

@@ -1,4 +1,4 @@
-"""`decode_step` in a loop on the host, which hands over each token as it comes.
+"""Streaming: runs `decode_step` in a loop on the host, and yields each token.
 
 The cache has a fixed size and prompts go in by chunks, so their length costs no compilation.
 Several users decode together, each under their own Δ.

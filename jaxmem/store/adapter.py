@@ -1,4 +1,4 @@
-"""A memory as a PEFT adapter, at a lower rank if need be, with a measure of what that cost."""
+"""Exports a memory as a PEFT adapter, optionally at a lower rank, and measures the recall lost."""
 
 import json
 import random
@@ -33,6 +33,8 @@ _SAMPLE, _QUIZ_ROWS = 256, 16
 
 
 class Exported(NamedTuple):
+    """An exported adapter's rank, and its recall beside the memory's."""
+
     rank: int
     asked: int
     """Pairs that were asked as they are written: all, or a sample."""

@@ -1,4 +1,4 @@
-"""The model under a memory: which one it is, and the one loaded copy that all memories share."""
+"""Identifies a memory's base model, and loads one copy that all memories share."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -18,7 +18,7 @@ from jaxmem.store.log import Origin, source_of
 
 
 def locate(model: str | Path | None, stored: Origin | None) -> tuple[Origin, Path]:
-    """Finds the checkpoint, and refuses one that is not the `stored` one, wherever it now lies."""
+    """Finds the checkpoint, and refuses one whose hash differs from the `stored` one's."""
     if stored and stored.revision and model in (None, stored.name):
         return stored, checkpoint_folder(stored.name, weights=True, revision=stored.revision)
     if stored and model is None:

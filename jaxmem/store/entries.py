@@ -1,4 +1,4 @@
-"""From users' records to the entries of a log, and from an entry to the text that a model reads."""
+"""Converts users' records to log entries, and entries to the turns that a model reads."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Giving entries their pairs, a batch of spans at a time, with each batch saved for resuming."""
+"""Extracts the pairs of log entries in batches, and saves each batch for resuming."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,7 @@ Found = list[tuple[str, str]]
 
 @dataclass(frozen=True)
 class EntryExtractor:
-    """An entry's pairs depend on that entry alone, so forgetting one leaves the others right."""
+    """Extracts from each entry independently, so forgetting one leaves the others' pairs valid."""
 
     base: LoadedModel
     settings: MemorySettings

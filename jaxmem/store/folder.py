@@ -1,4 +1,4 @@
-"""A memory's files. It changes in one step, when `memory.json` is replaced."""
+"""A memory's files. A change commits atomically, when `memory.json` is replaced."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,8 @@ _HARMLESS = {".lock", ".memory.json.partial", ".DS_Store", "Thumbs.db", "desktop
 
 @dataclass(frozen=True)
 class MemoryFolder:
+    """The paths, the lock and the manifest of one memory's folder."""
+
     path: Path
 
     @property

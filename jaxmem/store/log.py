@@ -1,4 +1,4 @@
-"""All that a memory has read, in order. It is the truth, and the fast weights are its cache."""
+"""The ordered log of all that a memory has read. The fast weights can be rebuilt from it."""
 
 import json
 from collections.abc import Iterator
@@ -60,6 +60,8 @@ class Usage(_Stored, frozen=True):
 
 
 class Log(_Stored, frozen=True):
+    """The contents of `memory.json`."""
+
     model: Origin
     seed: int
     settings: dict[str, Any]
@@ -82,7 +84,7 @@ def source_of(path: str | Path) -> str:
 
 
 def without(log: Log, source: str, message: str | None = None) -> Log:
-    """The log that never saw a source or, given its id, one message of it."""
+    """The log with a source removed or, given an id, one message of it."""
 
     def kept(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
         return tuple(entry for entry in entries if message not in (None, entry.id))

@@ -41,6 +41,8 @@ _log = logging.getLogger(__name__)
 
 
 class Learned(NamedTuple):
+    """What `Memory.learn` did with one file."""
+
     source: str
     outcome: str
     """new, changed or unchanged."""
@@ -48,6 +50,8 @@ class Learned(NamedTuple):
 
 
 class Evidence(NamedTuple):
+    """A retrieved pair or passage, and where it is from."""
+
     text: str
     source: str
     """A file's path, or `chat`."""
@@ -56,13 +60,18 @@ class Evidence(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A question, its answer, and the evidence in its prompt."""
+
     question: str
     answer: str
     evidence: list[Evidence]
 
 
 class Memory:
-    """Each call starts from what is on the disk, and each change is there when it returns."""
+    """One user's persistent memory: a folder of text and fast weights, over a shared model.
+
+    Each call starts from what is on the disk, and each change is saved before the call returns.
+    """
 
     def __init__(self, opened: OpenedFolder, report: Report) -> None:
         """Use `Memory.open`."""
@@ -82,19 +91,37 @@ class Memory:
         seed: int | None = None,
         report: Report = silent,
     ) -> "Memory":
-        """Opens the memory in `folder`, or starts one if that is empty or missing.
+        """Opens a memory, or creates one if the folder is empty or missing.
 
         Args:
+            folder: the memory's folder.
             model: a Hugging Face id or a folder. It is loaded once, however many memories name it.
                 Without it, the memory's own or, for a new one, the default.
             settings: `KEY=VALUE` strings, over the memory's own.
-            report: is told of the progress of all later calls.
+            seed: seeds all sampling. The default is the memory's own, or 0 for a new one.
+            report: a progress callback for all later calls.
+
+        Returns:
+            The memory. The model's weights are loaded when they are first needed.
+
+        Raises:
+            InputError: if the memory holds text, and the model, the seed or a setting outside
+                `answering` differs from the one that it was written with.
         """
         place = MemoryFolder(Path(folder).expanduser().absolute())
         return cls(open_folder(place, model, settings, seed), report)
 
     def learn(self, *files: str | Path) -> list[Learned]:
-        """Adds documents, chats and ready pairs: all of them, or none."""
+        """Adds documents, chats and ready pairs: all of the files or, after an error, none.
+
+        Args:
+            *files: paths of any type that `read_file` reads. A changed file replaces its earlier
+                version.
+
+        Returns:
+            For each file, its `source` name, its `outcome` (new, changed or unchanged) and its
+                number of `pairs`.
+        """
         require(
             all(isinstance(file, str | Path) for file in files),
             "Pass each file as its own argument: learn(*files).",
@@ -117,9 +144,16 @@ class Memory:
         return results
 
     def observe(self, messages: Messages) -> list[str]:
-        """Keeps new messages, and returns their ids. `recall` finds them at once.
+        """Stores new messages. `recall` finds them at once, and `flush` writes them into Δ.
 
-        A message without a time gets the present one. One whose id is known is not kept again.
+        A message without a time gets the present one. One whose id is known is not stored again.
+
+        Args:
+            messages: a user's text, or one or more mappings with `role`, `content` and optionally
+                `name`, `time` and `id`.
+
+        Returns:
+            Each message's id, which is generated if it has none.
         """
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         parsed = [m._replace(id=m.id or uuid.uuid4().hex[:8]) for m in _parse(messages)]
@@ -138,7 +172,11 @@ class Memory:
         return [message.id for message in parsed]
 
     def flush(self) -> int:
-        """Writes the observed messages into the weights, and returns how many pairs they gave."""
+        """Extracts pairs from the observed messages, and writes them into Δ.
+
+        Returns:
+            The number of pairs, or 0 if no message is pending.
+        """
         with self._folder.locked():
             log = self._opened.read()
             if not log.pending:
@@ -149,7 +187,14 @@ class Memory:
         return sum(len(entry.pairs) for entry in entries)
 
     def forget(self, name: str | Path) -> str:
-        """Removes a source, `SOURCE#ID` or a message's id, and returns its full name."""
+        """Removes a source or a message, and rebuilds Δ without it.
+
+        Args:
+            name: a learned file, `chat`, `SOURCE#ID`, or a message's id.
+
+        Returns:
+            The full name of what was removed.
+        """
         with self._folder.locked():
             log = self._opened.read()
             # An interrupted call may have left things of a source that the log does not have.
@@ -163,21 +208,48 @@ class Memory:
         return label(*found)
 
     def show(self) -> dict[str, Any]:
+        """Lists what the memory holds.
+
+        Returns:
+            A dictionary with the keys `format`, `model`, `revision`, `rule`, `sources`, `pairs`,
+                `messages`, `pending` (the number of messages not yet flushed) and `slots`.
+        """
         return summarise(self._opened.read())
 
     def recall(self, question: str) -> list[Evidence]:
-        """The pairs and passages that a reply would be shown, the oldest first."""
+        """Retrieves the evidence that `hybrid` would be shown for a question.
+
+        Args:
+            question: the query, as a user's message.
+
+        Returns:
+            Pairs and passages, the oldest first, each with its `text`, `source` and `id`.
+        """
         request = self._request([question], "hybrid")
         return _cited(request, *find_evidence(self._base, self._settings.answering, [request]))
 
     def fast_weights(self) -> FastWeights:
-        """Δ, as `jaxmem.logits` takes it."""
+        """Loads Δ, as `jaxmem.logits` takes it.
+
+        Returns:
+            A `LowRank` for each `Site`, with `a` [inputs, rank] and `b` [rank, outputs]. The
+                dictionary is empty if nothing has been written.
+        """
         return self._current(self._opened.read()).fast_weights
 
     def ask(
         self, questions: str | Sequence[str], *, agent: str = "hybrid", seed: int | None = None
     ) -> list[Reply]:
-        """Answers each question as a chat of its own. `seed` matters only to a sampler."""
+        """Answers each question as a chat of its own.
+
+        Args:
+            questions: one question, or several.
+            agent: hybrid, weights, text, notes, retrieval or none.
+            seed: replaces the memory's seed. It has no effect on greedy decoding.
+
+        Returns:
+            For each question, the `question`, its `answer` and the `evidence`.
+        """
         questions = [questions] if isinstance(questions, str) else questions
         require(
             all(isinstance(question, str) for question in questions),
@@ -197,11 +269,27 @@ class Memory:
         return replies
 
     def generate(self, messages: Messages, *, agent: str = "hybrid") -> str:
-        """The next reply of a chat. The messages are not observed."""
+        """Generates the next reply of a chat. The messages are not stored.
+
+        Args:
+            messages: the chat so far, in any form that `observe` takes, with a user's message.
+            agent: as for `ask`.
+
+        Returns:
+            The reply's text.
+        """
         return self.generate_batch([self], [messages], agent=agent)[0]
 
     def stream(self, messages: Messages, *, agent: str = "hybrid") -> Iterator[str]:
-        """`generate`, a piece at a time."""
+        """As `generate`, but gives the reply as it is decoded.
+
+        Args:
+            messages: the chat so far, as for `generate`.
+            agent: as for `ask`.
+
+        Returns:
+            An iterator over pieces of text, which join to the reply.
+        """
         batch = [self._request([messages], agent)]
         so_far, _ = respond(self._base, self._settings.answering, batch)
         return pieces(text for [text] in so_far)
@@ -210,7 +298,16 @@ class Memory:
     def generate_batch(
         memories: Sequence["Memory"], chats: Sequence[Messages], *, agent: str = "hybrid"
     ) -> list[str]:
-        """`generate` for each memory and its chat, decoded together where their shapes allow."""
+        """Runs `generate` for several memories, decoding together where their shapes allow.
+
+        Args:
+            memories: the memory for each chat.
+            chats: one chat for each memory.
+            agent: as for `ask`.
+
+        Returns:
+            Each chat's reply, in order.
+        """
         require(len(memories) == len(chats), "Pass one chat for each memory.")
         users = [m._request([chat], agent) for m, chat in zip(memories, chats, strict=True)]
         groups = defaultdict(list)
@@ -226,7 +323,16 @@ class Memory:
         return [texts[number] for number in range(len(users))]
 
     def export(self, out: str | Path, *, max_rank: int | None = None) -> Exported:
-        """Writes a PEFT adapter, with the prompt's prefix and the notes beside it."""
+        """Writes Δ as a PEFT adapter, with the prompt's prefix and the notes beside it.
+
+        Args:
+            out: the folder for the adapter.
+            max_rank: compress Δ to at most this rank.
+
+        Returns:
+            The adapter's `rank`, the number of pairs `asked`, and how many of those the memory
+                (`right_before`) and the adapter (`right`) answer exactly.
+        """
         check_export(out := Path(out).expanduser(), max_rank)
         log = self._opened.read()
         if log.pending:

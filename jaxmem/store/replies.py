@@ -1,4 +1,4 @@
-"""Replies to chats from a stored memory: the evidence, the prompt, and the text as it comes."""
+"""Answers chats from a stored memory: retrieval, the prompt, and streamed decoding."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ from jaxmem.store.weights import LONGEST_QUESTION
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
-    """The template sees only marks, so no message can spell a special token."""
+    """Tokenises a chat. The template sees placeholders, so no message can spell a special token."""
     marked = [{"role": m.role, "content": f"{MARK}{n}{MARK}"} for n, m in enumerate(messages)]
     ids = []
     for number, part in enumerate(tokenizer.chat(marked).split(MARK)):
@@ -157,7 +157,7 @@ def find_evidence(
 def respond(
     base: LoadedModel, settings: ChatConfig, batch: Sequence[ChatRequest]
 ) -> tuple[Iterator[list[str]], list[list[str]]]:
-    """The replies as they grow, and their evidence. Δ misfires behind notes, so θ₀ reads those."""
+    """The replies as they grow, and their evidence. Prompts with evidence run under θ₀ alone."""
     evidence = find_evidence(base, settings, batch)
     shown = iter(evidence)
 

@@ -1,4 +1,4 @@
-"""The fast weights of a log, by replaying its writes from the last that is on the disk.
+"""Rebuilds a log's fast weights by replaying its writes from the last saved state.
 
 A file of weights is named by all the writes that went into it, so it can never be out of date.
 """
@@ -42,6 +42,8 @@ Texts = Sequence[tuple[str, str]]
 
 
 class Weights(NamedTuple):
+    """A memory's state, with the number of slots evicted so far."""
+
     state: MemoryState
     evicted: int = 0
 
@@ -65,7 +67,7 @@ def planned_writes(log: Log) -> list[Texts]:
 
 
 def weight_names(log: Log) -> list[str]:
-    """Of the weights before the first write, and after each."""
+    """The names of the weights before the first write, and after each."""
     start = digest(FORMAT, log.model.sha256, log.settings, log.seed)
     return list(accumulate(planned_writes(log), digest, initial=start))
 
@@ -132,12 +134,14 @@ def load_weights(path: Path) -> Weights | None:
 
 @dataclass(frozen=True)
 class Replay:
+    """Computes a log's fast weights, reusing those that are saved."""
+
     base: LoadedModel
     settings: MemorySettings
     folder: MemoryFolder
 
     def weights(self, log: Log, report: Report, *, save: bool) -> Weights:
-        """With `save`, which needs the folder's lock, the result and the way to it are kept."""
+        """With `save`, which needs the folder's lock, saves the result and intermediate states."""
         writes, names = planned_writes(log), weight_names(log)
         if not writes:
             return Weights(MemoryState({}))

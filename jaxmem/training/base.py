@@ -14,6 +14,8 @@ from jaxmem.training.objective import Arrays
 
 
 class BaseModel(struct.PyTreeNode):
+    """The initial model, with the settings of any adapter."""
+
     model: Decoder
     """As it starts, in the type that products are computed in."""
     adapter: Adapter = struct.field(pytree_node=False)
@@ -28,7 +30,7 @@ class BaseModel(struct.PyTreeNode):
 
 
 def narrowed(arrays: Arrays, dtype: DTypeLike) -> Arrays:
-    """With any master weights in the compute type. That halves what a mesh has to gather."""
+    """Casts any master weights to the compute type, which halves what a mesh has to gather."""
     weights = {name: x for name, x in arrays.items() if name == "model"}
     return arrays | jax.tree.map(lambda x: x.astype(dtype), weights)
 

@@ -15,7 +15,7 @@ from jaxmem.training.update import TrainState
 
 
 class Checkpoints:
-    """Keeps the last two. A checkpoint appears whole or not at all."""
+    """A run's checkpoints. Each is saved atomically, and the last two are kept."""
 
     def __init__(self, folder: epath.Path) -> None:
         options = ocp.CheckpointManagerOptions(

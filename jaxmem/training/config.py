@@ -1,4 +1,4 @@
-"""What a training run's TOML file can say."""
+"""The settings of a training run, as its TOML file gives them."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -72,6 +72,8 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Data:
+    """The training and held-out data."""
+
     train: Location = NOWHERE
     """A file. Without one, `meta` trains on generated `recall` episodes."""
     held_out: Location = NOWHERE
@@ -101,6 +103,8 @@ Reward = Callable[[str, Question], float | None]
 
 @dataclass(frozen=True)
 class Grpo:
+    """The settings of the `grpo` objective."""
+
     agent: str = "weights"
     """A name, or `module:factory`."""
     group: int = 8
@@ -137,6 +141,8 @@ class Grpo:
 
 @dataclass(frozen=True)
 class Meta:
+    """The settings of the `meta` objective."""
+
     rows_per_write: int = 16
     unrolling: Unrolling = field(default_factory=Unrolling)
     whitening_tokens: int = 0

@@ -1,4 +1,4 @@
-"""A run's metrics by step, as one picture."""
+"""Plots a run's metrics by step."""
 
 import io
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Dialogues as things to train on: turns for `sft`, and scenarios to play for `grpo`."""
+"""Training data from dialogues: turns for `sft`, and scenarios for `grpo`."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from jaxmem.users.scene import Cast, Scenario
 
 
 def _sampled(examples: Iterator[Example]) -> list[Example]:
-    """In one fixed order, so that the first so many are from everywhere."""
+    """A fixed shuffle, so that any first part is a fair sample."""
     random.Random(0).shuffle(shuffled := list(examples))
     return shuffled
 

@@ -60,7 +60,7 @@ def _owner(folder: epath.Path) -> str | None:
 
 @contextmanager
 def claim(out: Path, config: Training) -> Iterator[str]:
-    """Holds `out` for this process, and gives the run's id. A checkpoint must be this run's."""
+    """Locks `out` for this process, and gives the run's id. A checkpoint must be this run's."""
     settings = identify(config)
     if config.model != TOY and (fingerprint := local_fingerprint(config.model)):
         settings["model"] = f"sha256:{fingerprint}"
@@ -92,7 +92,7 @@ def claim(out: Path, config: Training) -> Iterator[str]:
 
 
 def _start_again(out: Path, earlier_checkpoints: str) -> None:
-    """What a start without a checkpoint left may be for other settings."""
+    """Clears what an earlier start without a checkpoint left, which may be for other settings."""
     for folder in (checkpoints_folder(out, setting) for setting in (earlier_checkpoints, "")):
         require(
             not _holds_a_step(folder),
@@ -108,7 +108,7 @@ def _start_again(out: Path, earlier_checkpoints: str) -> None:
 
 
 def require_reach(checkpoints: epath.Path, run: str) -> None:
-    """For each process, once the leader has made its claim."""
+    """Checks that this process can reach the checkpoints. Call it after the leader's `claim`."""
     require(
         _owner(checkpoints) == run,
         f"The processes do not share {checkpoints}. Set checkpoints to a folder that all reach.",

@@ -1,4 +1,4 @@
-"""The mean gradient of a batch: a few rows at a time, on every row of the mesh at once."""
+"""A batch's mean gradient, accumulated over micro-batches and in parallel over `data`."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,13 +18,15 @@ from jaxmem.training.objective import Arrays, Measure, Metrics
 
 
 class ShardedBatch(NamedTuple):
+    """A step's rows, laid out over the mesh."""
+
     rows: Any
     numbers: Int[Array, "rows"]
     """Each row's place in the step, which seeds it. A row that only fills the mesh has -1."""
 
 
 def deal(rows: Any, count: int, micro_batch: int = 1, mesh: Mesh | None = None) -> ShardedBatch:
-    """A step's `count` rows, from those that are `my_share` of them."""
+    """Shards a step's `count` rows over the mesh, given this process's `my_share` of them."""
     if mesh is None:
         return ShardedBatch(rows, jnp.arange(count))
     leaves, structure = jax.tree.flatten(jax.device_get(rows))

@@ -1,4 +1,4 @@
-"""Playing episodes together under `vmap`, each with its own Δ. Text is handled between calls."""
+"""Samples rollouts together under `vmap`, each with its own Δ. Text is handled between calls."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ from jaxmem.users.scene import Cast, Result, Scenario
 
 
 class PaddingSpec(NamedTuple):
-    """The shape of an episode's questions. One serves a whole run, which then compiles once."""
+    """The padded shape of an episode's questions. One serves a whole run, which compiles once."""
 
     questions: int
     tokens: int
@@ -54,6 +54,8 @@ QuizSource = Callable[[Sequence[str]], Sequence[Question]]
 
 
 class PlayedEpisode(NamedTuple):
+    """One rollout on the host: its trajectory, notes and replies."""
+
     episode: Episode
     trajectory: Trajectory
     """On the host, without the steps in which nothing was sampled or written."""
@@ -70,6 +72,8 @@ class PlayedEpisode(NamedTuple):
 
 
 class AnswerBatch(NamedTuple):
+    """One episode's answers, as tokens and as text."""
+
     answers: Action
     prefix: Tokens
     texts: list[str]
@@ -213,7 +217,7 @@ def ask_together(
     size: int,
     room: PaddingSpec,
 ) -> list[AnswerBatch]:
-    """Each recollection's own questions, under its own Δ."""
+    """Answers each `ReadResult`'s own questions, under its own Δ."""
     posed, mesh = list(map(reader.pose, known, queries)), mesh_of(reader.params.model)
     each = [_arrays(p, room) for p in posed + posed[:1] * (filling(mesh, size) - len(posed))]
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *each)

@@ -1,4 +1,4 @@
-"""The `grpo` objective: play each episode several times, and move θ₀ towards the better ones."""
+"""The `grpo` objective: samples a group of rollouts for each episode, and updates θ₀."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -76,7 +76,7 @@ def _mean(scores: Sequence[float | None]) -> float | None:
 
 @dataclass(frozen=True)
 class _Player:
-    """The half of the objective that runs on the host."""
+    """Samples and scores rollouts: the part of the objective that runs on the host."""
 
     config: Training
     benchmark: Benchmark

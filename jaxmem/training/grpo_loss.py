@@ -29,6 +29,8 @@ from jaxmem.training.policy_gradient import group_advantages, token_sums, token_
 
 
 class GrpoConstants(NamedTuple):
+    """The arrays that GRPO's loss needs but does not train."""
+
     base: BaseModel
     params: Params
     """The prompts. The model and the rule's parameters come from the arrays."""
@@ -38,7 +40,7 @@ class GrpoConstants(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """One row of a batch."""
+    """One row of a batch: a trajectory, with its advantage and loss weights."""
 
     trajectory: Trajectory
     advantage: Float[Array, "*tokens"]
@@ -125,7 +127,7 @@ def require_kinds(settings: Grpo, sampled: Collection[str]) -> None:
 
 
 def token_count(settings: Grpo, trajectory: Trajectory) -> Any:
-    """Of the tokens that are trained."""
+    """The number of tokens that are trained."""
     actions = actions_of(trajectory)
     require_kinds(settings, actions)
     return sum(actions[kind].generation.chosen.sum() for kind in actions if kind in settings.tokens)

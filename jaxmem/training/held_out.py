@@ -15,6 +15,8 @@ from jaxmem.training.objective import Arrays, Objective
 
 
 class HeldOut:
+    """Evaluates on the held-out examples, and logs the scores."""
+
     def __init__(
         self, objective: Objective, examples: Sequence[Any], key: Array, log: MetricsLog
     ) -> None:

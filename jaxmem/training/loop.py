@@ -45,7 +45,7 @@ class TrainingRun(NamedTuple):
 
 
 def batches(examples: Sequence[Any], size: int, seed: int) -> grain.DatasetIterator:
-    """Endless lists of examples, shuffled anew for each epoch. The iterator's place can be saved."""
+    """Endless lists of examples, reshuffled for each epoch. The iterator's state can be saved."""
     in_turn = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     endless = grain.MapDataset.source(examples).shuffle(seed).repeat().to_iter_dataset(in_turn)
     return iter(endless.batch(size, batch_fn=list))

@@ -1,4 +1,4 @@
-"""The `meta` objective: write some pairs, ask others, and go back through the writes."""
+"""The `meta` objective: writes some pairs, asks others, and differentiates through the writes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,6 +32,8 @@ from jaxmem.training.tasks import MetaTask, TaskEncoder
 
 
 class MetaConstants(NamedTuple):
+    """The arrays that the meta-loss needs but does not train."""
+
     base: BaseModel
     params: Params
     """With the rule's parameters as they start."""

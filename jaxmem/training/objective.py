@@ -1,4 +1,4 @@
-"""What the trainer needs of an objective."""
+"""The interface between the trainer and an objective."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +29,8 @@ class StepBatch(NamedTuple):
 
 
 class Objective(NamedTuple):
+    """An objective's functions and arrays."""
+
     frozen: Any
     """Arrays that the loss needs too. They are an argument, so `jit` does not bake them in."""
     draw: Callable[[Arrays, Sequence[Any], Array], StepBatch]

@@ -26,6 +26,8 @@ _HIDDEN = 64
 
 
 class Head(NamedTuple):
+    """The weights of a scorer's head."""
+
     reads: Float[Array, "width hidden"]
     compares: Float[Array, "hidden hidden"]
     """Takes how a reply differs from the mean of its list."""
@@ -49,7 +51,7 @@ def score_list(model: Decoder, head: Head, texts: Tokens) -> Float[Array, "repli
 
 
 def encode_reply(tokenizer: Tokenizer, context: str, reply: str, most: int) -> list[int]:
-    """Of a text that is too long, the end."""
+    """Tokenises a reply in its context, and keeps the end of a text that is too long."""
     messages = [{"role": "user", "content": context}, {"role": "assistant", "content": reply}]
     return encode_conversation(tokenizer, messages)[0][-most:]
 
@@ -62,6 +64,8 @@ def save_scorer(path: Path, head: Head, kind: str, model: str, max_tokens: int) 
 
 @dataclass(frozen=True)
 class Scorer:
+    """A trained scorer: a decoder and its head."""
+
     model: Decoder
     tokenizer: Tokenizer
     head: Head

@@ -1,4 +1,4 @@
-"""What a run trains on, and what it holds out."""
+"""Loads a run's training and held-out examples."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -141,7 +141,7 @@ def _episodes(config: Training, limits: Mapping[str, int | None]) -> Splits:
 
 
 def _marks(episode: Episode) -> Iterator[object]:
-    """What would give a held-out episode away, however a benchmark groups its questions."""
+    """Keys that detect overlap with a held-out episode, however its questions are grouped."""
     if episode.scenario:
         yield episode.scenario
         return

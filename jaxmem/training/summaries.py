@@ -1,4 +1,4 @@
-"""What is logged of played rollouts."""
+"""Metrics and samples to log from rollouts."""
 
 import logging
 from collections.abc import Sequence

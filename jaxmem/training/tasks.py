@@ -13,6 +13,8 @@ from jaxmem.tokens import Tokens
 
 
 class MetaTask(NamedTuple):
+    """One meta-learning example: rows to write, and rows to ask."""
+
     taught: Pairs
     asked: Pairs
 

@@ -1,4 +1,4 @@
-"""`train`: from a configuration to a folder of metrics, checkpoints and what was learned."""
+"""`train`: runs an objective, and writes metrics, checkpoints and the trained parameters."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -42,12 +42,19 @@ _OBJECTIVES = {
 def train(
     config: Training, out: str | Path, *, steps: int | None = None, report: Report = silent
 ) -> dict[str, Any]:
-    """Trains until step `steps`, or the configuration's last. If `out` has a checkpoint, resumes.
+    """Trains a write rule, a model or a scorer. If `out` has a checkpoint, it resumes.
 
     SIGTERM and Ctrl-C finish the step, save, and then raise `SystemExit` and `KeyboardInterrupt`.
 
+    Args:
+        config: the objective, data, learning rates and agent settings.
+        out: the folder for metrics, checkpoints and the trained parameters.
+        steps: stop after this step. The learning rate still follows `config.steps`.
+        report: a progress callback, called with the stage, the parts done and their total.
+
     Returns:
-        The `step` reached, how many were `skipped`, and the lines of `held_out` evaluation.
+        A dictionary with the `step` reached, the number of steps `skipped` as not finite, and
+            `held_out`, the lines of `held_out.jsonl`.
     """
     out, last = Path(out), config.steps if steps is None else steps
     require(last > 0, "--steps must be 1 or more.")

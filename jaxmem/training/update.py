@@ -18,6 +18,8 @@ from jaxmem.training.objective import Arrays, Measure, Metrics
 
 
 class TrainState(NamedTuple):
+    """The state that an update changes and a checkpoint saves."""
+
     trainable: Arrays
     optimizer_state: optax.OptState
     key: Array

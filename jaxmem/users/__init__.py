@@ -1,1 +1,1 @@
-"""Simulated users, and the kinds of scenario that an agent meets them in. All of it is on text."""
+"""Simulated users and dialogue scenarios. All of it works on text, on the host."""

@@ -1,4 +1,4 @@
-"""The proactive protocol (after ChronosBench, arXiv 2601.09382): wait, and speak when it is time.
+"""The proactive protocol (after ChronosBench, arXiv 2601.09382): notify when a condition holds.
 
 The agent sets a trigger, and a monitor wakes it. The dialogue ends at the agent's first fault.
 """
@@ -29,6 +29,8 @@ _NAME_TOKENS = 12
 
 
 class Listing(NamedTuple):
+    """An item that is offered on a given day."""
+
     day: int
     item: str
     quality: str
@@ -39,6 +41,8 @@ class Listing(NamedTuple):
 
 
 class Wish(NamedTuple):
+    """What the user wants to be notified of."""
+
     item: str
     quality: str
     limit: int
@@ -84,6 +88,8 @@ def _right_reply(action: str, wish: Wish, listing: Listing | None) -> str:
 
 @dataclass(frozen=True)
 class ProactiveScenario:
+    """A user's wishes, and the listings that appear over the days."""
+
     wishes: tuple[Wish, ...]
     """When one is met, the user turns to the next."""
     listings: tuple[Listing, ...]

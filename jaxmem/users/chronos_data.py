@@ -68,7 +68,19 @@ def _generated(settings: Chronos, seed: int, number: int) -> tuple[Episode, ...]
 
 
 def generate_chronos(settings: Chronos, seed: int, episodes: int | None = None) -> list[Episode]:
-    """Every other scenario has a shift of intent, and each gives two episodes."""
+    """Generates episodes of the `chronos` benchmark.
+
+    Each scenario gives two episodes, one whose last listing meets the wish and one whose does not.
+    Every other scenario has a shift of intent.
+
+    Args:
+        settings: the split, and whether the user is scripted.
+        seed: seeds the scenarios.
+        episodes: how many to generate. The default is 16.
+
+    Returns:
+        Episodes that each hold a `scenario`, for `perform`.
+    """
     count = episodes or _USUAL_EPISODES
     return [e for n in range(-(-count // 2)) for e in _generated(settings, seed, n)][:count]
 
@@ -116,7 +128,7 @@ def _nobody(*_: object) -> NoReturn:
 
 
 def _taught(episode: Episode, layout: str = CONVERSE) -> list[tuple[str, str]]:
-    """Each prompt that `window` would see, and the right reply. None unless all of them pass."""
+    """Each prompt that `window` would see, and the right reply. Empty unless all of them pass."""
     performance = DialogueRun(replace(episode.scenario, scripted=True), Cast(_nobody), 0)
     heard, turns = list[Turn](), []
     while move := performance.move:

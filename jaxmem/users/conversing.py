@@ -38,7 +38,7 @@ def in_dialogue(
     form, reading = make_form(lines, tokenizer, params.model.config.vocab_size), agent.reading
     prompt = Prompt("", (), agent.prompts.converse)
     actor = TextPrompt(compile_prompt(prompt, tokenizer, ["brief", "notes", "newest"]), form)
-    # An agent that retrieves nothing has only Δ to remember by.
+    # An agent that retrieves nothing has Δ as its only memory.
     under_delta = reading.acting.under_fast_weights or bool(reading.rule and not agent.evidence)
     acting = replace(reading.acting, tokens=form.longest, under_fast_weights=under_delta)
     reading = replace(reading, acting=acting, segment_steps=1)
@@ -47,7 +47,7 @@ def in_dialogue(
 
 @dataclass
 class Conversation:
-    """The agent's side of a performance."""
+    """The agent's state during one `DialogueRun`."""
 
     reader: TextAgent
     performance: DialogueRun

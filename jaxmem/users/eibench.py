@@ -17,6 +17,8 @@ _LAYOUT = "EIBench's scenarios"
 
 
 class Anchors(NamedTuple):
+    """The start, target and worst values of one emotion."""
+
     start: float
     target: float
     worst: float
@@ -49,6 +51,8 @@ def anger_score(value: float, anchors: Anchors) -> float:
 
 @dataclass(frozen=True)
 class EmotionScenario(Meeting):
+    """A conversation that is scored by the user's final anger and trust."""
+
     anger: Anchors
     trust: Anchors
 

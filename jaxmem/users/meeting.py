@@ -23,6 +23,8 @@ def turn_progress(states: Sequence[UserState]) -> list[float]:
 
 @dataclass(frozen=True)
 class Meeting:
+    """The agent's instructions and the user's persona for a free conversation."""
+
     brief: str
     persona: Persona
     opening: Turn | None
@@ -37,7 +39,7 @@ class Meeting:
         if self.opening and self.opening.text:
             heard.append(scene.say(self.opening.speaker, self.opening.text))
         if self.opening and not (heard and heard[0].speaker == USER):
-            # The agent has done nothing yet, so this turn moves no feeling and cannot end the talk.
+            # The agent has not acted yet, so this turn changes no emotion and cannot end the talk.
             heard.append(scene.show(scene.react(profile, state), state))
         states = [state]
         for _ in range(scene.cast.settings.rounds):

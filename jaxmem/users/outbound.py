@@ -1,4 +1,4 @@
-"""Outbound calls (after OutboundEval, arXiv 2510.21244): follow a flow, whoever picks up."""
+"""Outbound calls (after OutboundEval, arXiv 2510.21244): follow a call flow with varied callees."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +20,8 @@ def call_score(flow: float, interaction: float) -> float:
 
 @dataclass(frozen=True)
 class Call(Meeting):
+    """An outbound call, with the steps that the agent must follow."""
+
     steps: tuple[str, ...]
 
     def script(self, scene: Scene) -> Script:

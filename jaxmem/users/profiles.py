@@ -32,11 +32,13 @@ _MAY_CHANGE = ("revisions", *(f"user.{key}" for key in CONNECTION_KEYS))
 
 @dataclass(frozen=True)
 class Profiling:
+    """The settings of `evolve_profile`."""
+
     revisions: int = 3
     turns: int = 4
     """The person's turns that are played to explain a profile's faults, and to score it."""
     context_turns: int = 6
-    """What the simulator hears before each of those."""
+    """The earlier turns that the simulator is shown before each of those."""
     drafting_turns: int = 24
     profile_tokens: int = 96
     """The longest profile, from a local model."""
@@ -124,9 +126,23 @@ def evolve_profile(
     seed: int = 0,
     report: Report = silent,
 ) -> dict[str, Any]:
-    """Drafts a profile, plays it, explains the differences, and revises. It resumes from `out`.
+    """Fits a simulated user's profile to a real chat: drafts it, simulates turns, and revises it.
 
-    The last third of the person's turns only scores the profiles, and the best one is kept.
+    The last third of the person's turns is held out to score the profiles, and the best is kept.
+
+    Args:
+        chat: a file of messages, in any layout that `read_file` reads.
+        out: the JSON file for the profile. If it exists, the call resumes from it.
+        speaker: the name or role of the person to describe.
+        model: the simulator's Hugging Face id or folder, unless `settings.user.model` is set.
+        settings: None uses the defaults.
+        seed: seeds all sampling.
+        report: a progress callback, called with the stage, the parts done and their total.
+
+    Returns:
+        The contents of `out`, with the keys `format`, `source` (a hash of the inputs), `profile`
+            and `versions`. Each version has its `profile` and `likeness`, the mean token F1 between
+            simulated and real turns.
     """
     settings, out = settings or Profiling(), Path(out).expanduser()
     turns = _chat(Path(chat), speaker)

@@ -1,4 +1,4 @@
-"""The sides reversed, to train a simulator: on real people's turns, or by rule and rubric."""
+"""Trains a simulator in the user's role: on real people's turns, or by rule and rubric."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -54,7 +54,7 @@ def rule_reward(reaction: Reaction, earlier: Sequence[Turn]) -> float:
 
 @dataclass(frozen=True)
 class AsUser:
-    """The side under test plays the meeting's user, and the cast's speaker plays the agent."""
+    """A meeting with the roles swapped: the policy is the user, and the simulator the agent."""
 
     meeting: Meeting
     rubric: Rubric

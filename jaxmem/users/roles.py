@@ -1,4 +1,4 @@
-"""What each side of a simulated dialogue is told, and what its judges are asked."""
+"""The prompts of both sides of a simulated dialogue, and of its judges."""
 
 AS_AGENT = "You are the Agent in a conversation with the User. Reply in a sentence or two.\n"
 AS_USER = (

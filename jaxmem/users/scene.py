@@ -1,4 +1,4 @@
-"""One dialogue under way. A scenario is a generator that yields moves, and is sent the replies."""
+"""Runs one dialogue. A scenario is a generator that yields moves and is sent the replies."""
 
 import logging
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -20,11 +20,11 @@ AGENT, USER, MONITOR = "Agent", "User", "Monitor"
 
 
 class SimulatorError(Exception):
-    """The other side gave no usable turn. That is never the agent's fault."""
+    """The simulator gave no usable turn. It does not count against the agent."""
 
 
 class Move(NamedTuple):
-    """All that the side under test is shown before a reply. Earlier turns it must remember."""
+    """The input to one reply: the role's instructions and the new turns, without earlier ones."""
 
     brief: str
     heard: Sequence[Turn]
@@ -32,6 +32,8 @@ class Move(NamedTuple):
 
 
 class Result(NamedTuple):
+    """A dialogue's score, with the progress of each reply."""
+
     score: float | None
     """None if the simulator or the judge failed."""
     progress: Sequence[float] = ()
@@ -44,7 +46,7 @@ Script = Generator[Move, str, Result]
 
 @dataclass(frozen=True)
 class Cast:
-    """Everyone but the side under test."""
+    """The simulator and the judge of a dialogue, with their settings."""
 
     speaker: Speaker
     judge: Callable[[str], float | None] = lambda question: None
@@ -75,6 +77,8 @@ def prompt_for(brief: str, turns: Iterable[Turn], layout: str = CONVERSE) -> str
 
 @dataclass
 class Scene:
+    """A dialogue's turns so far, and the calls that a scenario makes to the simulator."""
+
     cast: Cast
     seed: int
     turns: list[Turn] = field(default_factory=list)
@@ -150,7 +154,18 @@ class DialogueRun:
 def perform(
     scenario: Scenario, agent: Callable[[Move], str], cast: Cast, seed: int = 0
 ) -> DialogueRun:
-    """Plays a scenario to its end, with any function as the agent."""
+    """Plays a scenario to its end, with any function as the agent.
+
+    Args:
+        scenario: an episode's `scenario`.
+        agent: gives the reply to each `Move`.
+        cast: the simulator and the judge.
+        seed: seeds the simulator.
+
+    Returns:
+        The finished dialogue, with its `result` and `scene.transcript`. `result.score` is None if
+            the simulator or the judge failed.
+    """
     performance = DialogueRun(scenario, cast, seed)
     while performance.move:
         performance.reply(agent(performance.move))

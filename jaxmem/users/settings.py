@@ -10,7 +10,7 @@ from jaxmem.settings import NOWHERE, Location
 
 @dataclass(frozen=True)
 class User(Endpoint):
-    """The model that plays the other side. With no `model`, that is the run's own, as it starts."""
+    """The simulator's model. With no `model`, it is the run's own model before any training."""
 
     key_variable: str = "JAXMEM_USER_KEY"
     max_tokens: int = 1024
@@ -37,6 +37,8 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class Chronos:
+    """The settings of the `chronos` benchmark."""
+
     split: Literal["train", "tune", "report"] = "report"
     """They have no item in common."""
     scripted: bool = False

@@ -15,7 +15,7 @@ _ASIDE = re.compile(r"(?i)(?<=\s)[(\[*_]+(?:private )?thought[*_]*:")
 
 
 class Reaction(NamedTuple):
-    """Only `say` reaches the agent."""
+    """A simulated user's turn. Only `say` is shown to the agent."""
 
     thought: str
     goal: str
@@ -29,6 +29,8 @@ class Reaction(NamedTuple):
 
 
 class UserState(NamedTuple):
+    """A simulated user's goal and emotions."""
+
     goal: str = "whatever this person would want here"
     anger: float = 20
     """Any bad feeling, from 0 to 100 like the next two."""
@@ -41,6 +43,8 @@ class UserState(NamedTuple):
 
 
 class Persona(NamedTuple):
+    """A simulated user's profile and initial state."""
+
     profile: str
     state: UserState = UserState()
     """As it starts."""

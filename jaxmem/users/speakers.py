@@ -1,4 +1,4 @@
-"""A model that writes a turn: a local checkpoint held to a form, or one behind a URL."""
+"""Generates a simulator's turn: with a local model constrained to a form, or on a server."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ Speaker = Callable[[str, Lines, int], str]
 
 
 class _Local:
-    """It loads when it first speaks."""
+    """A local model, which is loaded at its first turn."""
 
     def __init__(self, name: str, sampler: Sampler, dtype: str) -> None:
         self._name, self._sampler, self._dtype = name, sampler, dtype

@@ -13,7 +13,13 @@ _FOLDER = Path(__file__).parent
 
 
 def calibration_pairs() -> list[tuple[str, str]]:
-    """Generic questions and answers, from `scripts/make_calibration_pairs.py`."""
+    """Loads the generic, model-written pairs that write rules are calibrated on.
+
+    `scripts/make_calibration_pairs.py` makes them.
+
+    Returns:
+        (question, answer) strings.
+    """
     records = read_records(_FOLDER / "calibration_pairs.jsonl")
     return [(record["question"], record["answer"]) for _, record in records]
 

@@ -1,1 +1,1 @@
-"""Which tokens of a rollout earned its reward. Each method is a pure function of one group."""
+"""Credit assignment to a rollout's tokens. Each method is a pure function of one group."""

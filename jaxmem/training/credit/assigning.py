@@ -1,4 +1,4 @@
-"""From a step's played rollouts to their credit: gather what the methods need, and run them."""
+"""Gathers the inputs that the credit methods need from a step's rollouts, and runs them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ _FROM_THE_MODEL = frozenset({"states", "last_states", "likelihood"})
 
 
 def require_fit(config: Training, agent: Agent, episodes: Sequence[Episode]) -> None:
-    """That the agent and the episodes can give what the methods need."""
+    """Requires that the agent and the episodes can give what the methods need."""
     needs, reading, name = config.credit.needs, agent.reading, config.grpo.agent
     texts = [e for e in episodes if not (e.task or e.scenario)]
     noted = reading.takes_notes and all(e.turns and not e.turns[0].pair for e in texts)
@@ -109,6 +109,8 @@ def _in_parts(f: Any, rows: Any, size: int) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class CreditAssigner:
+    """Runs the chosen credit methods on each step's rollouts."""
+
     config: Training
     benchmark: Benchmark
     ranker: Scorer | None

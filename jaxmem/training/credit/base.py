@@ -1,4 +1,4 @@
-"""What a method of credit is given, and what it gives back."""
+"""The inputs and outputs of a credit-assignment method, and `assign`, which chains methods."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -53,6 +53,8 @@ class Group(NamedTuple):
 
 
 class Credit(NamedTuple):
+    """A group's rewards and per-token advantages."""
+
     rewards: Float[Array, "*group"]
     advantages: Float[Array, "*group tokens"]
     likelihood_weight: Float[Array, "*group"]
@@ -73,7 +75,16 @@ def at_steps(values: Float[Array, "group steps"], group: Group) -> Float[Array, 
 
 
 def assign(methods: Sequence[Method], group: Group) -> Credit:
-    """Starts from plain GRPO, and applies the methods in turn."""
+    """Starts from GRPO's A = (R − mean R) / (std R + 1e-6), and applies the methods in turn.
+
+    Args:
+        methods: functions from the group and its credit so far to new credit.
+        group: the rollouts of one episode.
+
+    Returns:
+        The `rewards` [group], `advantages` [group, tokens] and `likelihood_weight` [group]. An
+            advantage is 0 at padding, and in a rollout whose reward is NaN.
+    """
     rewards = group.rewards
     credit = Credit(rewards, jnp.zeros_like(group.log_probs), jnp.zeros_like(rewards))
     credit = credit.from_outcome(group_advantages(rewards))

@@ -17,6 +17,8 @@ from jaxmem.training.policy_gradient import group_advantages
 
 @dataclass(frozen=True)
 class CotFlow:
+    """CoT-Flow's credit method."""
+
     cue: str = "The answer is"
     """A reply is a thought up to these words. With none, only the reading counts as thought."""
     needs: ClassVar = ("likelihood",)

@@ -1,4 +1,4 @@
-"""CTC-GRPO (arXiv 2606.15532): credit moves between a rollout's turns, and its mean stays."""
+"""CTC-GRPO (arXiv 2606.15532): redistributes a rollout's advantage over its turns."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -12,6 +12,8 @@ from jaxmem.training.policy_gradient import group_advantages
 
 @dataclass(frozen=True)
 class Ctc:
+    """CTC-GRPO's credit method, which keeps the mean of a rollout's turn advantages."""
+
     weight: float = 15.0
     """For progress of at most 0.1 a turn, as in EIBench."""
     least_spread: float = 0.1

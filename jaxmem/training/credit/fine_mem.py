@@ -28,6 +28,8 @@ def attribution(
 
 @dataclass(frozen=True)
 class FineMem:
+    """Fine-Mem's credit method."""
+
     beta: float = 0.5
     chunk_weight: float = 0.5
     compression_weight: float = 0.05

@@ -37,6 +37,8 @@ def irce(states: Float[Array, "group width"], iterations: int) -> Float[Array, "
 
 @dataclass(frozen=True)
 class Latent:
+    """Latent-GRPO's credit method."""
+
     iterations: int = 5
     needs: ClassVar = ("last_states",)
 

@@ -1,4 +1,4 @@
-"""A rollout's tokens by kind, as its trajectory has them, and as one row in sampling order."""
+"""Converts between a trajectory's tokens by kind and one row in sampling order."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +22,7 @@ def in_order(values: ByKind, xp: Any = jnp) -> Any:
 
 
 def by_kind(packed: Float[Array, "tokens"], chosen: Mapping[str, Bool[Array, "..."]]) -> ByKind:
-    """Deals a row to the chosen tokens. Its last value serves all that are past its end."""
+    """Scatters a row to the chosen tokens. Tokens past its end get its last value."""
     kinds = [kind for kind in KINDS if kind in chosen]
     in_steps = sum(chosen[kind].sum((1, 2)) for kind in kinds if kind != "answer") + jnp.int32(0)
     before, dealt = jnp.cumsum(in_steps) - in_steps, {}

@@ -20,7 +20,7 @@ def answered(reply: str, question: Question) -> bool:
 
 
 class QuizWriter:
-    """Called with the texts of a chunk's spans. Each chunk is worked on once."""
+    """Generates questions from the texts of a chunk's spans, once for each chunk."""
 
     def __init__(
         self, settings: AgentSettings, model: Decoder, tokenizer: Tokenizer, most: int

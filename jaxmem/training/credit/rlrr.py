@@ -34,6 +34,8 @@ def pure_rewards(rank: Array, last: Array) -> Array:
 
 @dataclass(frozen=True)
 class Rlrr:
+    """RLRR's credit method."""
+
     rewards: Literal["hybrid", "pure"] = "hybrid"
     rank_weight: float = 0.1
     length_step: int = 2048

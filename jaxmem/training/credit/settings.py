@@ -32,6 +32,8 @@ _CLASHES = {
 
 @dataclass(frozen=True)
 class CreditSettings:
+    """The credit methods of a run, and each one's settings."""
+
     methods: tuple[str, ...] = ()
     """Names, or `module:function`, which come last. None is plain GRPO."""
     fine_mem: FineMem = field(default_factory=FineMem)

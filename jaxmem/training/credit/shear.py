@@ -1,4 +1,4 @@
-"""SHEAR (arXiv 2604.23318): a span weighs more if no rollout of the other outcome has its like."""
+"""SHEAR (arXiv 2604.23318): weights a span by its distance from rollouts of the other outcome."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +39,8 @@ def _distances(x: Float[Array, "n width"], y: Float[Array, "m width"]) -> Float[
 
 @dataclass(frozen=True)
 class Shear:
+    """SHEAR's credit method, on Sinkhorn distances between hidden states."""
+
     span: int = 100
     stride: int = 25
     epsilon: float = 0.1

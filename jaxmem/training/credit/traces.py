@@ -1,4 +1,4 @@
-"""What the host can tell of a played rollout, for the methods that need it."""
+"""Statistics of a rollout that credit methods need, computed on the host."""
 
 from collections.abc import Sequence
 from itertools import islice
