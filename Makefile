@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 NOTEBOOKS ?= notebooks/*.ipynb
-BIN := $(VENV)/bin
+BIN = $(VENV)/bin
+INSTALL ?= $(BIN)/pip install -q
 
-.PHONY: demo test test-slow test-mesh test-real test-peers gpu-check tpu-check notebooks lint
+.PHONY: demo test test-slow test-mesh test-real test-peers gpu-check tpu-check notebooks lint docs
 
 demo: $(VENV)/.installed  ## Read a chat into fast weights and answer from them
 	$(BIN)/jaxmem demo
@@ -12,7 +13,7 @@ test: $(VENV)/.installed-dev  ## The quick tests: no download, no torch
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-slow: $(VENV)/.installed-dev  ## The manual's examples, and the tests that compile for long
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 test-mesh: $(VENV)/.installed-dev  ## Meshes of 8 virtual devices, and two processes over loopback
 	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q -n 2 --dist loadfile -m mesh
@@ -23,7 +24,7 @@ test-real: $(VENV)/.installed-dev  ## The tests on real SmolLM2 checkpoints
 test-peers: VENV := .venv-peers
 test-peers:  ## The comparisons with transformers, in an environment of their own
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q $(TORCH) -e '.[dev,peers]'
+	$(INSTALL) $(TORCH) -e '.[dev,peers]'
 	$(VENV)/bin/pytest -q -m peers
 
 # This one installs nothing: it uses PYTHON's own jax[cuda], torch, transformers, peft,
@@ -42,7 +43,7 @@ gpu-check:  ## The GPU kernels' tests, the benchmarks and the PEFT baseline
 tpu-check: VENV := .venv-tpu
 tpu-check:  ## Compile the kernels and a training step for a v5e and a v6e, with no TPU. Needs Python 3.12
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q -e '.[dev,tpu]'
+	$(INSTALL) -e '.[dev,tpu]'
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_ID=0 \
 	TPU_WORKER_HOSTNAMES=localhost ENABLE_RUNTIME_UPTIME_TELEMETRY=0 TPU_LOG_DIR=$(VENV) \
 	unshare -rn $(VENV)/bin/pytest -q -m libtpu
@@ -56,11 +57,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.installed-dev  ## Build the manual and the API reference as a site, in site/
+	$(INSTALL) -e '.[docs]'
+	$(BIN)/mkdocs build --quiet --strict
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e .
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install -q -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@

@@ -18,8 +18,8 @@ hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
-# The tests' time goes on compiling. In parallel runs they compile without optimising, and share what
-# they compile with each other, with the processes that they start, and with later runs.
+# The tests' time goes on compiling. In parallel runs they compile without optimising, and share
+# what they compile with each other, with the processes that they start, and with later runs.
 if "PYTEST_XDIST_WORKER" in os.environ:
     flags = [
         "--xla_backend_optimization_level=0",
@@ -39,6 +39,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     gc.set_threshold(100_000, 20, 100)  # tracing makes many objects, and few cycles
 # Compare at float32's precision on any device.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Neighbours trace the same programs, so they run in one process."""
+    for item in items:
+        together = item.path if item.get_closest_marker("slow") else item.path.parent
+        item.add_marker(pytest.mark.xdist_group(f"{together.parent.name}-{together.stem}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,7 @@
 """Runs the examples of the README and the manual, with the tiny model in place of any download."""
 
+import inspect
+import pkgutil
 import re
 import shlex
 import tomllib
@@ -14,7 +16,7 @@ from jaxmem.store.settings import MemorySettings
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -55,6 +57,29 @@ def test_links_lead_somewhere(page):
         )
         anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
         assert not anchor or anchor in anchors
+
+
+def public_functions():
+    for path in re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE):
+        value = pkgutil.resolve_name(path)
+        yield path, value
+        if value in (jaxmem.Memory, jaxmem.TextAgent, jaxmem.Tokens):
+            names = (name for name in vars(value) if not name.startswith("_"))
+            methods = {name: getattr(value, name) for name in names}
+            yield from ((f"{path}.{n}", m) for n, m in methods.items() if callable(m))
+
+
+def test_the_reference_gives_every_public_names_arguments_and_result():
+    documented, faults = dict(public_functions()), []
+    assert {path.rpartition(".")[2] for path in documented} >= set(jaxmem.__all__)
+    for path, value in documented.items():
+        text, needed = inspect.getdoc(value) or "", ["."]
+        if not inspect.isclass(value):
+            signature = inspect.signature(value)
+            needed += [rf"^ +\**{name}:" for name in signature.parameters if name != "self"]
+            needed += ["^(Returns|Yields):"] * (signature.return_annotation is not None)
+        faults += [(path, part) for part in needed if not re.search(part, text, re.MULTILINE)]
+    assert faults == []
 
 
 def documented_defaults(*pages):

@@ -51,7 +51,7 @@ def rows(folder, name="predictions.jsonl"):
 
 @pytest.mark.parametrize("benchmark", RECORDS)
 def test_no_label_reaches_any_agent_but_the_oracle(benchmark, evaluate, monkeypatch):
-    """`EpisodeRunner.run` is the one way to an agent. What goes in must not change with the labels."""
+    """`EpisodeRunner.run` is the one way to an agent. Its inputs must not depend on labels."""
     given = {}
 
     def spy(runner, agent, inputs, *_):
@@ -171,6 +171,7 @@ def test_search_answers_each_part_from_what_its_queries_found(evaluate, tmp_path
     ] * 2
 
 
+@pytest.mark.slow
 def test_episodes_that_are_read_together_give_what_they_give_alone(evaluate, tmp_path):
     records, stages = [samples.own(), samples.own("f", "Quito, " * 40)], []
     records[1]["questions"][0]["question"] += " Tell me." * 20

@@ -92,7 +92,8 @@ def test_meta_gradients_are_finite_on_padded_and_known_rows(name, model, lesson)
     assert gradients[2][standing].all() and not gradients[2][5:].any()
 
 
-@pytest.mark.parametrize("name", ["sgd", RIDGE])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sgd", "ridge"])
 def test_the_modes_agree_forwards_and_differ_backwards(name, model, lesson):
     rule, taught, asked = RULES[name], lesson(FACTS), lesson(ASKED)
     params = prepared(rule, model, lesson)

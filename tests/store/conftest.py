@@ -9,14 +9,6 @@ from tests import tiny
 from tests.store import samples
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """These share their compilations, so they run in one process."""
-    for item in items:
-        if "new_memory" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("personal"))
-
-
 @pytest.fixture
 def new_memory(checkpoint, tmp_path):
     def start(name="memory", *settings, **options):

@@ -1,9 +1,9 @@
 import pytest
 
 from jaxmem.data.records import Document
-from jaxmem.store.entries import entries_of, statements, topic
-from jaxmem.store.log import Entry, Log, Origin, Part
-from jaxmem.store.recall import current_notes
+from jaxmem.rollout.notes import current_notes, topic
+from jaxmem.store.entries import entries_of, notes_of, statements
+from jaxmem.store.log import Entry, Log, Origin, Part, Usage
 from jaxmem.store.weights import planned_writes
 
 
@@ -44,8 +44,8 @@ def test_a_paragraph_is_named_by_its_own_heading():
 def test_an_old_answer_that_is_learned_late_corrects_nothing():
     said = [("2024-01-01", "Tallinn"), ("2019-01-01", "Porto"), ("2025-01-01", "Lima")]
     parts = [Part(a, "", (Entry(time=t, pairs=(("Where?", a),)),)) for t, a in said]
-    two, three = (Log(Origin("", "", ""), 0, {}, "", tuple(parts[:n])) for n in (2, 3))
-    assert [note.answer for log in (two, three) for note in current_notes(log)] == [
+    two, three = (Log(Origin("", "", ""), 0, {}, "", tuple(parts[:n]), (), Usage()) for n in (2, 3))
+    assert [note.answer for log in (two, three) for note in current_notes(notes_of(log))] == [
         "Tallinn",
         "Lima",
     ]

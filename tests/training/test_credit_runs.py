@@ -177,11 +177,11 @@ def test_each_experiment_finds_episodes_that_its_methods_can_use(path, tokenizer
     if config.model != "toy":  # its data is published, and its first lines say to name the file
         with pytest.raises(jaxmem.InputError, match=r"set data\.train"):
             load_examples(config)
-        asked = {"question": "Who keeps 2 bees?", "answer": "#### 2"}
+        asked = {"question": "How many bees?", "answer": "2"}
         passage = {"title": "Bees", "context": "Ada keeps 2 bees.", "questions": [asked]}
-        record = {"gsm8k": asked, "squad": passage}[config.data.benchmark]
+        record = {"gsm8k": asked | {"answer": "#### 2"}, "squad": passage}[config.data.benchmark]
         data = samples.write_lines(tmp_path / "data.jsonl", [record])
-        config = jaxmem.override(config, [f"data.train={data}"])
+        config = jaxmem.override(config, [f"data.train={data}", "squad.split=all"])
     examples = load_examples(config)["train"]
     if config.objective == "ranker":
         assert all(len(example["replies"]) > 1 for example in examples)

@@ -42,7 +42,7 @@ def run(tmp_path_factory):
     return shutil.move(out, out.with_name("moved"))
 
 
-@pytest.mark.xdist_group("meta")
+@pytest.mark.slow
 def test_the_tiny_experiment_lowers_the_loss_and_its_rule_loads(run, caplog):
     held_out = [json.loads(line) for line in (run / "held_out.jsonl").read_text().splitlines()]
     assert [line["step"] for line in held_out] == [0, 10, 25, 30]
@@ -53,7 +53,7 @@ def test_the_tiny_experiment_lowers_the_loss_and_its_rule_loads(run, caplog):
     assert "learned with" not in caplog.text
 
 
-@pytest.mark.xdist_group("meta")
+@pytest.mark.slow
 def test_a_rule_file_that_does_not_fit_is_refused_or_warned_of(run, checkpoint, caplog):
     def create(folder, name, *changes):
         agent = jaxmem.make_agent(name, jaxmem.override(jaxmem.Settings(), changes))
