@@ -4,7 +4,7 @@ NOTEBOOKS ?= notebooks/*.ipynb
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/pip install -q
 
-.PHONY: demo test test-slow test-mesh test-real test-peers gpu-check tpu-check notebooks lint docs
+.PHONY: demo test test-slow test-mesh test-real test-peers gpu-compile gpu-check tpu-check notebooks lint docs
 
 demo: $(VENV)/.installed  ## Read a chat into fast weights and answer from them
 	$(BIN)/jaxmem demo
@@ -28,16 +28,20 @@ test-peers:  ## The comparisons with transformers, in an environment of their ow
 	$(VENV)/bin/pytest -q -m peers
 
 # This one installs nothing: it uses PYTHON's own jax[cuda], torch, transformers, peft,
-# pytest, pytest-xdist and hypothesis.
+# pytest, pytest-xdist and hypothesis, beside jaxmem's dependencies.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(PYTHONPATH)
 gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE := false
-gpu-check:  ## The GPU kernels' tests, the benchmarks and the PEFT baseline
+gpu-check:  ## The GPU kernels' tests, and the benchmarks in runs/gpu-check.json
 	$(PYTHON) -c 'from jaxmem_kernels.choice import candidates; \
 	assert "gpu:128" in candidates(), "The kernels need a Hopper GPU and jax 0.11.2 or later."'
-	$(PYTHON) -m pytest -q -n 8 tests/kernels -m 'not libtpu' -k 'not tpu and not lower'
-	$(PYTHON) -m jaxmem bench kernels --shape qwen3-4b --tune --plot runs/roofline-kernels.png
-	$(PYTHON) -m jaxmem bench delta --tune --plot runs/roofline-delta.png
-	$(PYTHON) -m experiments.peft_baseline --model smollm2-135m --repeats 3
+	$(PYTHON) -m pytest -q -n 8 tests/kernels -m 'not libtpu and not cuda_compiler' -k 'not tpu and not lower'
+	$(PYTHON) -m experiments.gpu_check
+
+gpu-compile: VENV := .venv-cuda
+gpu-compile:  ## Compile the GPU kernels for an H100, with no GPU. Needs Python 3.12
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e '.[dev]' 'jax[cuda13]'
+	JAX_PLATFORMS=cpu $(BIN)/pytest -q -m cuda_compiler
 
 # Without these settings, libtpu looks for a cloud's metadata server.
 tpu-check: VENV := .venv-tpu

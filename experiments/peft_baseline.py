@@ -6,6 +6,7 @@
 """
 
 import json
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -111,6 +112,10 @@ def race(match: Match, limits: dict[str, float], repeats: int) -> dict[str, Any]
     times = np.array([[clocked(run)[1] for run in (ours, *peers.values())] for _ in range(repeats)])
     medians = np.median(times, 0)
     ratios = times[:, 1 + medians[1:].argmin()] / times[:, 0]
+    cached = None
+    if jax.config.jax_compilation_cache_dir:
+        jax.clear_caches()
+        cached = compiled(case)[1]
     return {
         "case": case.name,
         "seconds": medians[0],
@@ -119,6 +124,7 @@ def race(match: Match, limits: dict[str, float], repeats: int) -> dict[str, Any]
         "times_faster_range": [ratios.min(), ratios.max()],
         "differences": differences,
         "compile_seconds": compile_seconds,
+        "cached_compile_seconds": cached,
         "flops": case.flops,
         "bytes": case.bytes,
     }
@@ -160,13 +166,10 @@ def both_sides(model: str, dtype: str) -> tuple[Decoder, Any, Peer]:
     return ours, tokenizer, Peer(base, BENCH_SETTINGS.sgd, EPISODES)
 
 
-def main(
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    suites: tuple[Suite, ...] = ("write", "decode", "rollout"),
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
-    repeats: int = 5,
-) -> None:
-    """Prints a line of JSON for each case. Both sides keep θ₀ in `dtype`, and Δ in float32."""
+def compared(
+    model: str, suites: tuple[Suite, ...], dtype: str, repeats: int
+) -> Iterator[dict[str, Any]]:
+    """A row for each case. Both sides keep θ₀ in `dtype`, and Δ in float32."""
     name = resolve_dtype(dtype).name
     if name == "float32":  # as torch does
         jax.config.update("jax_default_matmul_precision", "highest")
@@ -177,7 +180,20 @@ def main(
     for suite in suites:
         for match in matches(suite, ours, tokenizer, peer):
             row = race(match, LIMITS[name], repeats)
-            print(json.dumps(row | ceilings.against(row) | about), flush=True)
+            yield row | ceilings.against(row) | about
+
+
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    suites: tuple[Suite, ...] = ("write", "decode", "rollout"),
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    repeats: int = 5,
+) -> None:
+    """Prints a line of JSON for each case, with the time to compile it again from the disk."""
+    with tempfile.TemporaryDirectory() as scratch:
+        jax.config.update("jax_compilation_cache_dir", scratch)
+        for row in compared(model, suites, dtype, repeats):
+            print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -100,7 +101,8 @@ class Benchmark:
 
     def served(self, request: Request) -> list[Episode]:
         """`episodes`, through TFDS for a published benchmark that has no tool to call."""
-        if self not in _BENCHMARKS or self.source is None or self.name == "search":
+        published = self in _BENCHMARKS and self.source and self.name != "search"
+        if not published or sys.platform != "linux":  # TFDS's `array_record` files need Linux
             return self.episodes(request)
         from jaxmem.evaluation.datasets import served_episodes  # TFDS is slow to import
 

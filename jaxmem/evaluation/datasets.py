@@ -5,8 +5,9 @@
 
 import io
 import json
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from jaxmem import __version__
 from jaxmem.data.cache import cache_folder
 from jaxmem.data.episodes import Episode, Turn
 from jaxmem.data.files import digest, exclusively, sha256, whole_characters
-from jaxmem.errors import require
+from jaxmem.errors import InputError, require
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.settings import OF_THE_RUN, Settings
@@ -136,9 +137,14 @@ def _builder(benchmark: Benchmark, request: Request, folder: Path) -> _Episodes:
 def served_episodes(benchmark: Benchmark, request: Request) -> list[Episode]:
     """`benchmark.episodes`, from the data set in the cache, which is built if it is not there."""
     folder, chatter = cache_folder() / "tfds", io.StringIO()
-    builder = _builder(benchmark, request, folder)
-    with exclusively(folder, wait=3600), redirect_stdout(chatter), redirect_stderr(chatter):
-        builder.download_and_prepare()
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(exclusively(folder, wait=3600))
+        except InputError as error:
+            logging.getLogger(__name__).warning("The episodes are not cached. %s", error)
+            return benchmark.episodes(request)
+        with redirect_stdout(chatter), redirect_stderr(chatter):
+            (builder := _builder(benchmark, request, folder)).download_and_prepare()
     sources = builder.as_data_source().values()
     examples = sorted((example for some in sources for example in some), key=itemgetter("number"))
     return list(map(_episode, examples))

@@ -51,12 +51,22 @@ def bench(
     seed: int = 0,
     report: Report = silent,
 ) -> list[Row]:
-    """Times `kernels`, `delta`, `write`, `decode`, `rollout` or `all`. Each case gives a row.
+    """Times `kernels`, `delta`, `write`, `decode`, `rollout` or `all`, with random weights.
 
     Args:
+        suite: one of those.
+        shape: the model whose sizes are used, such as `qwen3-4b`.
+        settings: of the write rules and the episodes.
         implementation: of the kernels in a model. The first two suites try all.
         tune: remember the fastest for each case of `kernels` and `delta`, which `auto` then uses.
+        repeats: timed runs of each case.
         plot: a `.png`, `.svg` or `.pdf` file for the roofline.
+        seed: seeds the weights.
+        report: is told of progress.
+
+    Returns:
+        A row for each case and implementation: its `seconds`, its `error` against a reference,
+        any `failure`, and its `share_of_ceiling`.
     """
     if suite not in _SUITES:
         raise unknown("suite", suite, _SUITES)

@@ -49,9 +49,15 @@ def plan(
     """The bytes that a device needs for one step, whether it has them, and what to change.
 
     Args:
+        config: a `grpo` run.
         topology: compile for a TPU slice, as `v5e:16x16`, or for virtual devices, as `cpu:8`.
         device: in its place, estimate from shapes for `mesh.data` × `mesh.model` of these.
         writes: in the longest episode.
+        report: is told of progress.
+
+    Returns:
+        `fits`, `bytes_per_device`, the device's `limit`, the `method` (compiled or estimated)
+        with its details, and `advice`.
     """
     require((topology is None) != (device is None), "Give either --topology or --device.")
     require(config.objective == "grpo", f"plan is for grpo, and not for {config.objective}.")

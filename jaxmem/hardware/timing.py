@@ -1,6 +1,7 @@
 """Timing a function: compile it, check its result, and only then run it against the clock."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from jax.typing import DTypeLike
 
 import jaxmem_kernels
 from jaxmem.errors import InputError
+
+_QUEUED_SECONDS, _MOST_QUEUED = 0.02, 20
 
 
 class Case(NamedTuple):
@@ -45,8 +48,16 @@ def clocked(run: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def timed(run: Callable[[], Any], repeats: int, calls: int = 1) -> Timing:
-    """`run` has been run before."""
-    seconds = np.array([clocked(run)[1] for _ in range(repeats)]) / calls
+    """`run` has been run before. On an accelerator, short runs are queued several at a time, or
+    the time would be mostly the host's wait for each."""
+    queued = 1
+    if jax.default_backend() != "cpu":
+        queued = int(np.clip(_QUEUED_SECONDS / clocked(run)[1], 1, _MOST_QUEUED))
+
+    def several() -> Any:
+        return deque((run() for _ in range(queued)), maxlen=1)[0]
+
+    seconds = np.array([clocked(several)[1] for _ in range(repeats)]) / (calls * queued)
     return Timing(*(float(pick(seconds)) for pick in (np.median, np.min, np.max)))
 
 

@@ -56,7 +56,7 @@ def train(
         A dictionary with the `step` reached, the number of steps `skipped` as not finite, and
             `held_out`, the lines of `held_out.jsonl`.
     """
-    out, last = Path(out), config.steps if steps is None else steps
+    out, last = Path(out).expanduser(), config.steps if steps is None else steps
     require(last > 0, "--steps must be 1 or more.")
     require(bool(config.learn.rates), "Nothing to train. Give a rate under learn, as learn.model.")
     connect(config.mesh)

@@ -45,7 +45,15 @@ def _phase(tokens: int) -> str:
 
 
 def using(implementation: Implementation) -> AbstractContextManager[Any]:
-    """Sets what `auto` means for all that is traced inside, a whole model included."""
+    """Sets what `auto` means for all that is traced inside, a whole model included.
+
+    Args:
+        implementation: `xla`, or a platform and optionally its tile, as `tpu` or `gpu:64`.
+            `auto` is XLA, except where `jaxmem bench --tune` has measured a faster kernel.
+
+    Returns:
+        A context manager.
+    """
     if implementation != "auto":
         kernels_for(implementation)
     return _context(implementation)

@@ -26,6 +26,10 @@ def low_rank_projection(
         w: the base weights, [inputs, outputs].
         a: the input factor, [inputs, rank].
         b: the output factor, [rank, outputs].
+        implementation: `auto`, `xla`, `tpu` or `gpu`: see `using`.
+
+    Returns:
+        y, [..., outputs].
     """
     _check("io ir ro i", w=w, a=a, b=b, x=jax.ShapeDtypeStruct(x.shape[-1:], x.dtype))
     tokens = math.prod(x.shape[:-1])
@@ -49,9 +53,15 @@ def low_rank_update(
     """B − η (x·A)ᵀ·g, in the type of `b`: a step of SGD that forms no [inputs, outputs] gradient.
 
     Args:
+        b: the output factor, [rank, outputs].
         x: inputs, [tokens, inputs].
+        a: the input factor, [inputs, rank].
         g: the gradient of the loss at their outputs, [tokens, outputs].
         rate: η, a scalar.
+        implementation: `auto`, `xla`, `tpu` or `gpu`: see `using`.
+
+    Returns:
+        The new B.
     """
     _check("ro ti ir to", b=b, x=x, a=a, g=g)
     if jnp.ndim(rate):

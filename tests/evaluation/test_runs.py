@@ -287,6 +287,8 @@ def test_a_run_gets_the_same_episodes_from_tfds_and_parses_its_file_once(
         assert benchmark.served(request) == episodes
     data.write_text(data.read_text().replace("LABEL", "OTHER").replace("kayak", "canoe"))
     assert benchmark.served(request) == benchmark.episodes(request) != episodes
+    monkeypatch.setenv("JAXMEM_CACHE", str(data))  # a cache that cannot be written
+    assert benchmark.served(request) == benchmark.episodes(request)
 
 
 def test_a_run_of_version_0_1_with_a_users_agent_is_the_same_run(tmp_path):

@@ -1,5 +1,7 @@
 """One suite for every back end. Each runs in its strictest interpreter, or on its own device."""
 
+from pathlib import Path
+
 import jax
 import pytest
 
@@ -28,3 +30,14 @@ def kernels(platform, capfd):
     yield type(kernels_for(platform))(interpret=Checks(detect_races=True))
     jax.effects_barrier()
     assert "RACE DETECTED" not in "".join(capfd.readouterr())  # before jax 0.12, only printed
+
+
+@pytest.fixture(scope="session")
+def h100():
+    """A device to compile for, down to machine code, that need not be there."""
+    from jax.experimental import topologies
+
+    jax.devices()  # registers the plugin
+    config = Path(__file__).with_name("h100.textproto").read_text()
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
+    return jax.sharding.SingleDeviceSharding(topology.devices[0])

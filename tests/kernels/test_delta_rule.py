@@ -165,6 +165,11 @@ def test_real_shapes_lower(platform):
     assert call in text and "while" not in text
 
 
+@pytest.mark.cuda_compiler
+def test_the_cuda_compiler_takes_real_shapes(h100):
+    assert "mosaic_gpu" in traced("gpu", h100).lower().compile().as_text()
+
+
 @pytest.mark.libtpu
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_the_tpu_compiler_takes_real_shapes(chip):

@@ -46,6 +46,14 @@ def test_real_shapes_lower_with_every_product_in_a_kernel(platform, case, dtype)
     assert call in text and "dot_general" not in text
 
 
+@pytest.mark.cuda_compiler
+@pytest.mark.parametrize("tile", [64, 128])
+@pytest.mark.parametrize("case", ["4b-decode", "4b-ridge"])
+def test_the_cuda_compiler_takes_real_shapes(case, tile, h100):
+    program = traced(f"gpu:{tile}", case, "bfloat16", h100)
+    assert "mosaic_gpu" in program.lower().compile().as_text()
+
+
 @pytest.mark.libtpu
 @pytest.mark.parametrize("tile", [256, 512, 1024])
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])

@@ -58,9 +58,12 @@ def test_a_run_that_is_terminated_then_killed_resumes_to_the_uninterrupted_one(s
     assert [line["step"] for line in lines(cut / "held_out.jsonl")] == [0, 25, 50, 60]
 
 
-def test_sft_learns_the_replies_and_its_export_gives_them(configured, tmp_path, tokenizer):
+def test_sft_learns_the_replies_and_its_export_gives_them(
+    configured, tmp_path, tokenizer, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
     out = tmp_path / "run"
-    result = jaxmem.train(configured("tensorboard=true", "micro_batch=2"), out)
+    result = jaxmem.train(configured("tensorboard=true", "micro_batch=2"), "~/run")
     assert result["held_out"][0]["accuracy"] < 0.2 and result["held_out"][-1]["accuracy"] == 1
     assert any(path.stat().st_size > 1000 for path in out.glob("tensorboard/metrics/events.*"))
     model, exported = jaxmem.load_model(out / "model"), jaxmem.load_tokenizer(out / "model")

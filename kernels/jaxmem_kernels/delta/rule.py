@@ -28,9 +28,9 @@ def gated_delta_rule(
     erase: bool = True,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
-    """S ← α (I − β k kᵀ) S + β k vᵀ at each token, and o = Sᵀ q. Gives every o, and the last S.
+    """S ← α (I − β k kᵀ) S + β k vᵀ at each token, and o = Sᵀ q.
 
-    Both are in at least float32. A token with α = 1 and β = 0 leaves S as it was.
+    A token with α = 1 and β = 0 leaves S as it was.
 
     Args:
         queries: [..., time, heads, key width]. Neither they nor the keys are scaled here.
@@ -40,6 +40,10 @@ def gated_delta_rule(
         strengths: β, [..., time, heads]. None is 1.
         state: S at the start, [..., heads, key width, value width]. None is 0.
         erase: False leaves out −β k kᵀ, which gives additive linear attention.
+        implementation: `auto`, `xla`, `tpu` or `gpu`: see `using`.
+
+    Returns:
+        Every o, in the shape of `values`, and the last S. Both are in at least float32.
     """
     *rows, time, heads, _ = _check(queries, keys, values, log_decays, strengths, state)
     given = [x for x in (queries, keys, values, log_decays, strengths, state) if x is not None]
@@ -77,9 +81,20 @@ def delta_states(
     erase: bool = True,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """S after each number of tokens in `times`, [times, ..., heads, key width, value width].
+    """The states that `gated_delta_rule` passes through at some times. No other is kept.
 
-    No other state is kept. The arguments are those of `gated_delta_rule`.
+    Args:
+        keys: [..., time, heads, key width].
+        values: [..., time, heads, value width].
+        log_decays: log α, [..., time, heads]. None is 0.
+        strengths: β, [..., time, heads]. None is 1.
+        state: S at the start. None is 0.
+        times: numbers of tokens, in order.
+        erase: False gives additive linear attention.
+        implementation: `auto`, `xla`, `tpu` or `gpu`: see `using`.
+
+    Returns:
+        S after each, [times, ..., heads, key width, value width].
     """
     time, edges = _check(keys, keys, values, log_decays, strengths, state)[-3], [0, *times]
     if len(edges) < 2 or edges != sorted(edges) or edges[-1] > time:
