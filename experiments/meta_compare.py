@@ -28,7 +28,7 @@ from jaxmem.data.progress import Report, show_progress, within
 from jaxmem.evaluation.scoring import bootstrap_interval
 from jaxmem.memory.rows import WriteBatch, make_lesson
 from jaxmem.memory.sgd import Sgd, SgdParams
-from jaxmem.training.tasks import TaskEncoder
+from jaxmem.training.meta import TaskEncoder
 
 KEY = jax.random.key(0)
 HERE = Path(__file__).parent

@@ -1,6 +1,5 @@
 """Runs several agents on one episode, sharing extraction and reading between them."""
 
-import json
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -11,35 +10,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import msgspec
+import numpy as np
 from jaxtyping import Array
 
 from jaxmem import __version__
+from jaxmem.data.arrays import load_snapshot, save_snapshot
 from jaxmem.data.cache import cache_folder
 from jaxmem.data.episodes import Task, Turn
-from jaxmem.data.files import checksum, digest, read_json, write_text
+from jaxmem.data.files import checksum, digest
 from jaxmem.data.progress import Report, within
+from jaxmem.envs.spans import cut_spans
 from jaxmem.errors import InputError
 from jaxmem.memory.rows import Pairs
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent, seed_key
-from jaxmem.rollout.calibrations import prepare_once
-from jaxmem.rollout.notes import Note
-from jaxmem.rollout.params import Params
+from jaxmem.rollout.notes import Note, pair_notes
+from jaxmem.rollout.params import Params, prepare_once
 from jaxmem.rollout.scanning import describe_reading, run_scans
 from jaxmem.rollout.text_io import Answer, Query, ReadResult, TextAgent
 from jaxmem.settings import describe
+from jaxmem.tokens import Tokens
 
 _EXTRACTION_FORMAT = 2
-
-
-class _Extracted(msgspec.Struct):
-    """Cached pairs, as text, in the form that a stored memory uses."""
-
-    notes: list[Note]
-    spans: int
-    seconds: float
 
 
 class EpisodeInputs(NamedTuple):
@@ -183,33 +176,35 @@ class EpisodeRunner:
             jax.random.key_data(job.key).tolist() if extraction.sampler.temperature else None,
             describe(list(turns)),
         )
-        return cache_folder() / "extractions" / f"{name}.json"
+        return cache_folder() / "extractions" / f"{name}.safetensors"
 
     def _shared_pairs(
         self, agent: Agent, job: _ReadJob, report: Report
     ) -> tuple[Pairs | None, float]:
         if (path := self._pairs_file(agent, job)) is None:
             return None, 0.0
-        try:
-            found = msgspec.convert(read_json(path), _Extracted)
-        except (InputError, msgspec.ValidationError):  # it is not there, or it is damaged
-            found = self._extract(agent, job, path, within("pairs", report))
-        assert agent.reading.extraction is not None
-        reader, per_span = self.text_agent(agent, report), agent.reading.extraction.pairs
-        return reader.ready_pairs(found.notes, found.spans, per_span), found.seconds
-
-    def _extract(self, agent: Agent, job: _ReadJob, path: Path, report: Report) -> _Extracted:
-        (inputs, key, scratch), extractor = job, _extractor(agent)
+        (inputs, key, scratch), blank = job, np.zeros(())
         assert not isinstance(inputs.source, Task)
-        snapshot = self._snapshot(extractor, scratch / "extraction")
-        reader = self.text_agent(extractor, report)
-        read = reader.read(inputs.source, key, snapshot=snapshot, report=report)
-        found = _Extracted(read.notes, len(read.spans), read.seconds)
+        like = Pairs(Tokens.empty(0), Tokens.empty(0), jax.numpy.zeros(0)), blank
         try:
-            write_text(path, json.dumps(msgspec.to_builtins(found)))
-        except InputError as error:
-            logging.getLogger(__name__).warning("The extraction is not cached. %s", error)
-        return found
+            pairs, seconds = jax.device_get(load_snapshot(path, like, path.stem))
+        except InputError:  # it is not there, or it is damaged
+            extractor = _extractor(agent)
+            reader, progress = self.text_agent(extractor, report), within("pairs", report)
+            snapshot = self._snapshot(extractor, scratch / "extraction")
+            found = reader.read(inputs.source, key, snapshot=snapshot, report=progress)
+            assert found.pairs is not None
+            pairs, seconds = found.pairs, blank + found.seconds
+            try:
+                save_snapshot(path, (pairs, seconds), path.stem)
+            except InputError as error:
+                logging.getLogger(__name__).warning("The extraction is not cached. %s", error)
+        if agent.chats:  # a stored memory keeps its pairs as text, and tokenises them anew
+            spans = cut_spans(inputs.source, self.tokenizer, agent.reading.shape)
+            notes = pair_notes(pairs, [range(len(spans))], inputs.source, spans, self.tokenizer)
+            reader = self.text_agent(agent, report)
+            pairs = reader.ready_pairs(notes, len(spans), pairs.sources.shape[1])
+        return pairs, float(seconds)
 
     def text_agent(self, agent: Agent, report: Report) -> TextAgent:
         needs = agent.reading.rule, agent.reading.extraction, agent.reading.managing, agent.prompts

@@ -1,7 +1,7 @@
-"""Prompts, and their pre-tokenised form that is filled in on the device."""
+"""Prompts and chats as tokens. A prompt is tokenised once, and filled in on the device."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from flax import struct
@@ -89,3 +89,25 @@ def filled(text: str, **slots: str) -> str:
 
 def _starts_with_bos(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.markup.encode("", add_special_tokens=True).ids)
+
+
+def encode_conversation(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], reply: bool = False
+) -> tuple[list[int], list[bool]]:
+    """Token ids, and which are to be learned: each reply, and the token that ends it.
+
+    The template sees a number in place of each text, so that no text can become markup.
+    With `reply`, the ids end with the opening of the next reply.
+    """
+    numbered = [{"role": m["role"], "content": f"{MARK}{n}{MARK}"} for n, m in enumerate(messages)]
+    opening, *parts = tokenizer.chat(numbered, reply=reply).split(MARK)
+    ids = tokenizer.encode_markup(opening)
+    targets = [False] * len(ids)
+    for number, markup in zip(parts[::2], parts[1::2], strict=True):
+        message, closing = messages[int(number)], tokenizer.encode_markup(markup)
+        text = tokenizer.encode(message["content"])
+        ends = (n for n, token in enumerate(closing, 1) if token in tokenizer.stop_tokens)
+        learned = (len(text) + next(ends, 0)) * (message["role"] == "assistant")
+        ids += text + closing
+        targets += [n < learned for n in range(len(text) + len(closing))]
+    return ids, targets

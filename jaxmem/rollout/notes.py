@@ -102,9 +102,13 @@ def _texts(tokens: Tokens, tokenizer: Tokenizer) -> list[str]:
 
 
 def pair_notes(
-    table: Pairs, steps: Step, turns: Sequence[Turn], spans: Sequence[Span], tokenizer: Tokenizer
+    table: Pairs,
+    chunks: Sequence[range],
+    turns: Sequence[Turn],
+    spans: Sequence[Span],
+    tokenizer: Tokenizer,
 ) -> list[Note]:
-    written_at = {number: step for step, chunk in enumerate(chunks_of(steps)) for number in chunk}
+    written_at = {number: step for step, chunk in enumerate(chunks) for number in chunk}
 
     def note(question: str, answer: str, number: int) -> Note:
         span = spans[number]

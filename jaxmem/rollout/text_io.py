@@ -30,7 +30,14 @@ from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.episode import State, Step
 from jaxmem.rollout.evidence import EvidenceIndex, recalling
 from jaxmem.rollout.extraction import Action
-from jaxmem.rollout.notes import Note, managed_notes, pair_notes, pairs_by_span, with_corrections
+from jaxmem.rollout.notes import (
+    Note,
+    chunks_of,
+    managed_notes,
+    pair_notes,
+    pairs_by_span,
+    with_corrections,
+)
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.rollout.prompts import with_notes
 from jaxmem.rollout.scanning import Progress, Scan, describe_scan, run_scans
@@ -267,7 +274,11 @@ class TextAgent:
         steps = jax.device_get(end.steps)
         self._warn_of_trouble(steps)
         table = None if steps.pairs is None else pairs_by_span(steps.pairs, len(spans))
-        notes = [] if table is None else pair_notes(table, steps, turns, spans, self.tokenizer)
+        notes = (
+            []
+            if table is None
+            else pair_notes(table, chunks_of(steps), turns, spans, self.tokenizer)
+        )
         if end.state.notebook is not None:
             notes = managed_notes(end.state.notebook, steps, turns, spans, self.tokenizer)
         kept = end.state.earlier.to_lists()[0] if self.agent.reading.summary else []

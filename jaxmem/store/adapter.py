@@ -21,9 +21,9 @@ from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.peft import write_adapter
 from jaxmem.rollout.notes import current_notes
 from jaxmem.rollout.params import Params
-from jaxmem.store.base import LoadedModel, writer_for
 from jaxmem.store.entries import notes_of
 from jaxmem.store.log import Log
+from jaxmem.store.opening import LoadedModel, writer_for
 from jaxmem.store.settings import MemorySettings
 from jaxmem.store.weights import pairs_of
 

@@ -20,9 +20,9 @@ from jaxmem.envs.stream import StreamShape
 from jaxmem.errors import InputError
 from jaxmem.rollout.agents import seed_key
 from jaxmem.rollout.extraction import extract
-from jaxmem.store.base import LoadedModel, extractor_for
 from jaxmem.store.entries import as_turn, statements
 from jaxmem.store.log import Entry
+from jaxmem.store.opening import LoadedModel, extractor_for
 from jaxmem.store.settings import MemorySettings, fixed
 from jaxmem.tokens import Tokens
 

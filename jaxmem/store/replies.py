@@ -13,29 +13,17 @@ from jaxmem.data.files import digest
 from jaxmem.data.records import Message
 from jaxmem.errors import require
 from jaxmem.models.fast_weights import FastWeights
-from jaxmem.models.template import MARK
+from jaxmem.models.template import encode_conversation
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.evidence import EvidenceIndex, recalling
 from jaxmem.rollout.prompts import with_notes
 from jaxmem.sampling.stream import stream_tokens
-from jaxmem.store.base import LoadedModel
 from jaxmem.store.entries import as_turn, notes_of, statements
 from jaxmem.store.log import Entry, Log
+from jaxmem.store.opening import LoadedModel
 from jaxmem.store.settings import ChatConfig
 from jaxmem.store.weights import LONGEST_QUESTION
-
-
-def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
-    """Tokenises a chat. The template sees placeholders, so no message can spell a special token."""
-    marked = [{"role": m.role, "content": f"{MARK}{n}{MARK}"} for n, m in enumerate(messages)]
-    ids = []
-    for number, part in enumerate(tokenizer.chat(marked).split(MARK)):
-        if number % 2:
-            ids += tokenizer.encode(messages[int(part)].content.strip())
-        else:
-            ids += tokenizer.encode_markup(part)
-    return ids
 
 
 def chat_prompt(
@@ -54,7 +42,8 @@ def chat_prompt(
 
     room, prompt = settings.context_tokens - settings.max_tokens, []
     for first in sorted({0, *asking}, reverse=True):
-        longer = encode_chat(tokenizer, system + turns[first:])
+        shown = [{"role": m.role, "content": m.content.strip()} for m in system + turns[first:]]
+        longer, _ = encode_conversation(tokenizer, shown, reply=True)
         if len(longer) > room:
             break
         prompt = longer

@@ -26,10 +26,10 @@ from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import LowRank, Site
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.notes import with_corrections
-from jaxmem.store.base import LoadedModel, writer_for
 from jaxmem.store.entries import notes_of
 from jaxmem.store.folder import MemoryFolder
 from jaxmem.store.log import Entry, Log, Usage
+from jaxmem.store.opening import LoadedModel, writer_for
 from jaxmem.store.settings import MemorySettings
 
 FORMAT = 1

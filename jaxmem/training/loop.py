@@ -24,10 +24,9 @@ from jaxmem.models.sharding import placed
 from jaxmem.training.base import narrowed
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
-from jaxmem.training.curves import plot_curves
 from jaxmem.training.gradient import deal
 from jaxmem.training.held_out import HeldOut
-from jaxmem.training.logs import MetricsLog
+from jaxmem.training.logs import MetricsLog, plot_curves
 from jaxmem.training.objective import Arrays, Measure, Metrics, Objective
 from jaxmem.training.splits import Splits
 from jaxmem.training.update import TrainState, make_optimizer, update

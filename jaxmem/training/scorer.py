@@ -15,9 +15,9 @@ from jaxmem.batching import bucket
 from jaxmem.data.arrays import load_arrays, save_arrays
 from jaxmem.errors import InputError, require
 from jaxmem.models.checkpoint import load_model
-from jaxmem.models.conversations import encode_conversation
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.forward import forward
+from jaxmem.models.template import encode_conversation
 from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.tokens import Tokens
 

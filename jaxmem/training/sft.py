@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool
 from jaxmem.batching import bucket, take
 from jaxmem.data.examples import Example
 from jaxmem.errors import require
-from jaxmem.models.conversations import encode_conversation
 from jaxmem.models.forward import logits
 from jaxmem.models.sharding import mesh_of
+from jaxmem.models.template import encode_conversation
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 from jaxmem.training.base import BaseModel

@@ -13,7 +13,7 @@ import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
-from jaxmem.models.conversations import encode_conversation
+from jaxmem.models.template import encode_conversation
 from jaxmem.training import sft as sft_module
 from jaxmem.training import trainer
 from jaxmem.training.gradient import deal, mean_gradient

@@ -13,7 +13,7 @@ import jaxmem
 from jaxmem.cli.main import main
 from jaxmem.data import bundled
 from jaxmem.data.episodes import Episode, Turn
-from jaxmem.models.conversations import encode_conversation
+from jaxmem.models.template import encode_conversation
 from jaxmem.rollout.replay import replay
 from jaxmem.sampling.form import Option
 from jaxmem.sampling.sampler import Sampler
@@ -169,8 +169,9 @@ def test_ctc_learns_from_the_turns_what_the_outcome_does_not_say(checkpoint, rem
     jaxmem.train(training(checkpoint, *changes), tmp_path / "run")
     steps, samples = (lines(tmp_path / f"run/{name}.jsonl") for name in ("metrics", "samples"))
     assert {line["reward"] for line in steps} == {0} and len(pleased) == 8 * 12
-    alike = [len(set(pleased[first : first + 12])) == 1 for first in range(0, 8 * 12, 12)]
-    assert [line["tied"] for line in steps] == alike and not all(alike)
+    # Credit moves within a rollout, so a group is tied just when no turn of it pleased the user.
+    flat = [not any(pleased[first : first + 12]) for first in range(0, 8 * 12, 12)]
+    assert [line["tied"] for line in steps] == flat and not all(flat)
     firsts = [line[end]["transcript"][1]["text"] for line in samples for end in ("best", "worst")]
     assert all("e" in text for text in firsts[-6:]) and not all("e" in text for text in firsts[:6])
 
