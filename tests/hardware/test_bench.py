@@ -124,7 +124,7 @@ def test_peft_does_the_same_work_and_gets_the_same_results():
     assert found["b_error"] < 1e-3 and all(b.any() for _, b in memory.fast_weights.values())
     (_, trajectory), found = differences(episodes)
     assert found["token_gap"] < 1e-4 and found["b_error"] < 1e-3
-    assert trajectory.steps.write.rows.any(1).sum() > 4
+    assert set(trajectory.steps.write.rows.any(1).tolist()) == {True, False}  # some write nothing
 
     # A peer under another Δ, or with one epoch fewer, is found out.
     assert decode.differences(tokens, decode.peers["generate"](tokens))["token_gap"] > 0.1
