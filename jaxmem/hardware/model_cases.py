@@ -38,7 +38,7 @@ from jaxmem_kernels.choice import candidates
 
 EPISODES, PAIRS, QUESTIONS, DECODED, PROMPT = 8, 16, 4, 64, 8
 _TURNS = 8
-BENCH_SETTINGS = override(
+BENCH_SETTINGS: Settings = override(
     Settings(
         rule="sgd",
         # Random weights never end a question by choice. At these limits both pairs fit anyway.

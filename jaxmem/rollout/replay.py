@@ -26,7 +26,7 @@ from jaxmem.sampling.score import Scores, score
 from jaxmem.tokens import Tokens
 
 Kind = Literal["action", "extraction", "summary", "edit", "answer"]
-KINDS = get_args(Kind)
+KINDS: tuple[Kind, ...] = get_args(Kind)
 """In the order in which they are sampled."""
 TARGET = "target"
 

@@ -23,7 +23,7 @@ def in_order(values: ByKind, xp: Any = jnp) -> Any:
 
 def by_kind(packed: Float[Array, "tokens"], chosen: Mapping[str, Bool[Array, "..."]]) -> ByKind:
     """Scatters a row to the chosen tokens. Tokens past its end get its last value."""
-    kinds = [kind for kind in KINDS if kind in chosen]
+    kinds: list[str] = [kind for kind in KINDS if kind in chosen]
     in_steps = sum(chosen[kind].sum((1, 2)) for kind in kinds if kind != "answer") + jnp.int32(0)
     before, dealt = jnp.cumsum(in_steps) - in_steps, {}
     for kind in kinds:
