@@ -192,7 +192,7 @@ class Peer:
     ) -> tuple[Ids, Ids, list[dict[Site, np.ndarray]]]:
         """All that is extracted and answered, and each B. `size` episodes decode as one batch."""
         extracted, answers, factors = [], [], []
-        template, grammar = params.extractor
+        template, grammar, *_ = params.extractor
         empty = self.rule.init(params.model, params.rule).fast_weights
         drawn = jax.device_get((ours.steps.extraction.generation, ours.answers.generation))
         for first in range(0, len(questions.ids), size):

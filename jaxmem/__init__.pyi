@@ -14,6 +14,7 @@ from .evaluation.runner import evaluate as evaluate
 from .evaluation.settings import Settings as Settings
 from .hardware.bench import bench as bench
 from .hardware.plan import plan as plan
+from .memory.bank import open_gate as open_gate
 from .memory.chain import quiz as quiz
 from .memory.chain import write_all as write_all
 from .memory.unrolling import Unrolling as Unrolling

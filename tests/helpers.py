@@ -26,6 +26,18 @@ def dense(fast_weights):
     }
 
 
+def slots_of(bank):
+    """A bank's keys and values by question and answer, which do not depend on where they lie."""
+    (keys, *hashes), entries = jax.device_get(bank[:2])
+    return {
+        tuple(np.hstack(hashes)[n].tolist()): (
+            keys[n],
+            *(x[entries.owners == n + 1] for x in entries[:2]),
+        )
+        for n in np.flatnonzero(bank.slots.used)
+    }
+
+
 def stack(trees):
     return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
 

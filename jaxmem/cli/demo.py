@@ -10,7 +10,6 @@ from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require
 from jaxmem.evaluation.settings import Settings
-from jaxmem.memory.graft import Graft
 from jaxmem.models.checkpoint import load_model
 from jaxmem.models.tokenizer import load_tokenizer
 from jaxmem.rollout.agents import check_rules, make_agent, seed_key
@@ -18,10 +17,8 @@ from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.notes import Note
 from jaxmem.rollout.text_io import TextAgent
 
-DEMO_SETTINGS = Settings(
-    extraction=Extraction(batch=12), graft=Graft(neurons=256, calibration_tokens=6000)
-)
-"""A short chat needs a small batch, few neurons, and no full calibration."""
+DEMO_SETTINGS = Settings(extraction=Extraction(batch=13))
+"""A short chat needs only a small batch."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ def run_demo(
 
     report("loading the model", 0, 1)
     tokenizer, decoder = load_tokenizer(model), load_model(model, settings.dtype)
-    report("calibrating on generic text", 0, 1)
+    report("preparing the write rule", 0, 1)
     reader = TextAgent.create(agent, decoder, tokenizer, key)
     learned = reader.read(episode.turns, key, report=report)
 

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 import tyro
 
-from jaxmem.cli.options import Assignments
+from jaxmem.cli.options import Assignments, Extractor, with_extractor
 from jaxmem.data.hub import DEFAULT_MODEL
 
 BenchmarkName = Annotated[
     str,
     tyro.conf.arg(
         metavar="BENCHMARK",
-        help="locomo, longmemeval, search, clbench, squad, recall, gsm8k, eibench, chronos, "
-        "outbound, episodes (your own file), or module:factory.",
+        help="locomo, longmemeval, search, clbench, squad, recall, zsre, gsm8k, eibench, "
+        "chronos, outbound, episodes (your own file), or module:factory.",
     ),
 ]
 
@@ -31,6 +31,7 @@ def evaluate(
     limit: int | None = None,
     max_questions: int | None = None,
     seed: int | None = None,
+    extractor: Extractor = None,
     dry_run: bool = False,
     set: Assignments = (),
 ) -> None:
@@ -59,7 +60,7 @@ def evaluate(
 
     given = {"data": data, "model": model, "agents": agents, "control": control or None}
     counts = {"limit": limit, "max_questions": max_questions, "seed": seed}
-    arguments = read_experiment(config, set, benchmark)
+    arguments = read_experiment(config, with_extractor(set, extractor), benchmark)
     arguments |= {name: value for name, value in (given | counts).items() if value is not None}
     out = out or Path(
         "runs",

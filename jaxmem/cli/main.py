@@ -90,6 +90,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "ask": store.ask,
                 "show": store.show,
                 "forget": store.forget,
+                "rewrite": store.rewrite,
                 "export": store.export,
                 "eval": evaluation.evaluate,
                 "score": evaluation.score,

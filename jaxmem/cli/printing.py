@@ -91,6 +91,7 @@ def _source(source: str, message: str = "") -> str:
 def _fullness(memory: dict[str, Any]) -> str:
     used, capacity, evicted = memory["slots"].values()
     slots = f", in {used} of {capacity} slots ({used / capacity:.0%})" if capacity else ""
+    slots = f", in {used} slots" if memory["rule"] == "gated" else slots  # a bank never fills
     dropped = f" {evicted} older slots were dropped; their pairs stay as notes." * bool(evicted)
     pending = f" Messages not yet flushed: {memory['pending']}." * bool(memory["pending"])
     return f"Pairs in the memory: {len(memory['pairs'])}{slots}.{dropped}{pending}"

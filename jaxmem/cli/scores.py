@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmem.cli.printing import print_table
+from jaxmem.data.zsre import UNRELATED
 from jaxmem.evaluation.report import METRIC_NAMES, main_metric
 
 _SCORES = {"f1": "F1", "em": "EM", "contains": "Contains", "judged": "Judged"}
@@ -13,6 +14,7 @@ _SCORES |= {"flow": "Flow", "interaction": "Interaction"}
 _STAGES = {
     "coverage": "Answers whose words are in some pair",
     "evidence_recall": "Evidence that was retrieved",
+    "gate_shut": "Questions for which the gate stayed shut",
 }
 _SHOWN_FAILURES = 10
 
@@ -73,10 +75,14 @@ def print_results(results: dict[str, Any], out: Path) -> None:
     if results["benchmark"] == "locomo":
         published = (f"{n} {a['tmem_f1']:.1f}" for n, a in scored.items())
         print(f"F1 as the TMEM paper scores it: {', '.join(published)}.")
+    if results["benchmark"] == "zsre" and "none" in agents:
+        for label, over in agents["none"]["over"].items():
+            if part := over["categories"].get(str(UNRELATED)):
+                print(f"Unrelated answers that {label} leaves unchanged: {part['same']:.1f}%.")
     if sums := [f"{n} {a['f1_sum']:.2f}" for n, a in agents.items() if "f1_sum" in a]:
         print(f"F1 summed over a task's answers: {', '.join(sums)}.")
     for key, name in _STAGES.items():
-        if found := [f"{n} {a[key]:.1f}%" for n, a in agents.items() if a[key] is not None]:
+        if found := [f"{n} {a[key]:.1f}%" for n, a in agents.items() if a.get(key) is not None]:
             print(f"{name}: {', '.join(found)}.")
     _print_trouble(results, metric)
     if peak := results.get("peak_memory_bytes"):

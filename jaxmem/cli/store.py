@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
-from jaxmem.cli.options import Assignments
+from jaxmem.cli.options import Assignments, Extractor, with_extractor
 from jaxmem.errors import require
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ Folder = Annotated[Path, tyro.conf.arg(metavar="DIR", help="The memory's folder.
 Model = Annotated[
     str | None, tyro.conf.arg(help="A Hugging Face id or a folder. Without it, the memory's own.")
 ]
+Rule = Literal["gated", "graft", "ridge", "sgd"]
 Seed = Annotated[
     int | None, tyro.conf.arg(help="Seeds all sampling. Without it, the memory's own.")
 ]
@@ -52,7 +53,8 @@ def learn(
     /,
     memory: Folder,
     model: Model = None,
-    rule: Literal["graft", "ridge", "sgd"] | None = None,
+    rule: Rule | None = None,
+    extractor: Extractor = None,
     dry_run: bool = False,
     seed: Seed = None,
     set: Assignments = (),
@@ -61,7 +63,7 @@ def learn(
 
     Args:
         files: Text, Markdown, JSON, JSON Lines, CSV or TSV.
-        rule: The write rule of a new memory. Without it, graft.
+        rule: The write rule of a new memory. Without it, gated.
         dry_run: Print what the files hold as JSON Lines, and load no model.
     """
     from jaxmem.data.user_files import read_file
@@ -77,7 +79,7 @@ def learn(
 
     from jaxmem.cli.printing import print_learned
 
-    settings = [*set, *[f"rule={rule}"] * bool(rule)]
+    settings = [*with_extractor(set, extractor), *[f"rule={rule}"] * bool(rule)]
     with _opened(memory, model, settings, seed, new=True) as opened:
         learned = opened.learn(*files)
     print_learned(learned, opened.show())
@@ -147,6 +149,17 @@ def forget(
     print(f"Forgot {forgotten}.")
 
 
+def rewrite(memory: Folder, rule: Rule = "gated", model: Model = None) -> None:
+    """Write a memory's pairs again with another rule, without extracting them again.
+
+    Args:
+        rule: The new write rule.
+    """
+    with _opened(memory, model, (), None) as opened:
+        opened.rewrite(rule)
+    print(f"{len(opened.show()['pairs'])} pairs are now written with {rule}.")
+
+
 def export(
     memory: Folder,
     out: Annotated[Path, tyro.conf.arg(metavar="DIR")],
@@ -162,9 +175,8 @@ def export(
         max_rank: Compress the adapter to this rank, and report the recall that is lost.
     """
     with _opened(memory, model, set, seed) as opened:
-        rank, asked, before, after = opened.export(out, max_rank=max_rank)
+        rank, asked, before, after, unrelated, unchanged = opened.export(out, max_rank=max_rank)
     print(f"An adapter of rank {rank} is in {out}. It recalls {after} of {asked} pairs as written.")
-    if max_rank is not None:
-        print(
-            f"Uncompressed, it recalls {before}: {(before - after) / asked:.0%} of them are lost."
-        )
+    if max_rank is not None or before != after:
+        print(f"The memory recalls {before}: {(before - after) / asked:.0%} of them are lost.")
+    print(f"It leaves the replies to {unchanged} of {unrelated} unrelated questions unchanged.")

@@ -43,6 +43,12 @@ def load_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         raise InputError(f"{path} is damaged, or is not a safetensors file.") from error
 
 
+def load_metadata(path: Path) -> dict[str, str]:
+    """Of a file that is known to be whole."""
+    with safetensors.safe_open(path.expanduser(), "numpy") as file:
+        return file.metadata()
+
+
 def named_leaves(tree: object) -> dict[str, jax.Array]:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
 

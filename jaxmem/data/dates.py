@@ -20,11 +20,15 @@ _DAYS = {
 }
 _WORDED = re.compile(r"\b(\d{1,2} [A-Za-z]+|[A-Za-z]+ \d{1,2}) \d{4}\b")
 _UNIT = "day|week|month|year"
+_WAYS = {"last": -1, "this past": -1, "this": 0, "next": 1}
+_SHORT_DAYS = "mon|tues?|wed|thur?s?|fri"  # "sat" and "sun" are words too
 _RELATIVE = re.compile(
     rf"\b(?:(?P<day>{'|'.join(_DAYS)})"
-    rf"|(?<!the )(?<!my )(?P<way>last|next) (?P<period>week|month|year|{'|'.join(_WEEKDAYS)})"
+    rf"|(?<!the )(?<!my )(?P<way>{'|'.join(_WAYS)}) "
+    rf"(?P<period>weekend|week|month|year|{'|'.join(_WEEKDAYS)}|{_SHORT_DAYS})"
     r"|(?P<more>(?:half|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred(?: and)?) )?"
-    rf"(?<![.,-])(?P<count>\d{{1,3}}|a|{'|'.join(_NUMBERS)}) (?P<unit>{_UNIT})s? ago)\b(?!['’])",
+    rf"(?<![.,-])(?P<count>\d{{1,3}}|a few|a couple(?: of)?|a|{'|'.join(_NUMBERS)}) "
+    rf"(?P<unit>{_UNIT})s? ago)\b(?!['’])",
     re.IGNORECASE | re.ASCII,
 )
 
@@ -50,17 +54,21 @@ def spell(day: date) -> str:
 
 def _moved(day: date, count: int, unit: str) -> str:
     """The day `count` units later, spelled no more exactly than the unit."""
-    if unit in _WEEKDAYS:
-        days = (count * (_WEEKDAYS.index(unit) - day.weekday())) % 7 or 7
-        return spell(day + timedelta(count * days))
     if unit == "year":
         return str(day.year + count)
     if unit == "month":
         year, month = divmod(day.year * 12 + day.month - 1 + count, 12)
         return f"{date(year, month + 1, 1):%B} {year}"
-    if unit == "week":
-        return f"the week of {spell(day + timedelta(7 * count - day.weekday()))}"
-    return spell(day + timedelta(count))
+    if unit == "day":
+        return spell(day + timedelta(count))
+    if unit == "weekend" and not count:
+        return f"the weekend of {spell(day + timedelta(5 - day.weekday()))}"
+    if unit in ("week", "weekend"):  # people differ on the day that a week starts with
+        span = f"the {unit}" if abs(count) < 2 else f"{abs(count)} weeks"
+        return f"{span} {'before' if count < 0 else 'after' if count else 'of'} {spell(day)}"
+    ahead = [name[:3] for name in _WEEKDAYS].index(unit[:3]) - day.weekday()
+    then = day + timedelta(count * (count * ahead % 7 or 7))
+    return f"{then:%A} {spell(then)}"
 
 
 def with_dates(text: str, said: date) -> str:
@@ -70,10 +78,14 @@ def with_dates(text: str, said: date) -> str:
         day, way, period, more, count, unit = (part and part.lower() for part in match.groups())
         if more:  # `count` is only the end of the number
             return match[0]
+        if way == "this" and period not in ("weekend", *_UNIT.split("|")):
+            return match[0]  # "this Friday" may be past or to come
         if day:
             steps, unit = _DAYS[day], "day"
         elif way:
-            steps, unit = -1 if way == "last" else 1, period
+            steps, unit = _WAYS[way], period
+        elif count.startswith("a "):
+            return f"{match[0]} ({count} {unit}s before {spell(said)})"
         else:
             steps = -int(count) if count.isdigit() else -max(("a", *_NUMBERS).index(count), 1)
         try:

@@ -3,7 +3,7 @@
 from itertools import zip_longest
 from typing import NamedTuple
 
-from jaxmem.data.bundled import calibration_pairs, general_knowledge, rewordings
+from jaxmem.data.bundled import calibration_pairs, general_knowledge, reworded_questions, rewordings
 from jaxmem.data.recall import training_wordings
 
 _TRIVIA_RUN = 3  # about as many tokens as one question in all its wordings
@@ -31,6 +31,8 @@ def generic_pairs() -> list[GenericPair]:
     runs = [trivia[first::_TRIVIA_RUN] for first in range(_TRIVIA_RUN)]
     rounds = zip_longest(rewordings(), training_wordings(), *runs)
     groups = [group for round_ in rounds for group in round_ if group is not None]
+    # These have no answers, so they come last, where only a calibration of questions reaches.
+    groups += [(wordings, "unknown") for wordings in reworded_questions()]
     return [
         GenericPair(question, answer, number)
         for number, (wordings, answer) in enumerate(groups)

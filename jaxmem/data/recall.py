@@ -27,7 +27,7 @@ _SIDE = 4
 WRITE = _SIDE * _SIDE
 _CORRECTIONS = 2
 _TRAINING_WORDINGS = 3
-_MOST_FACTS = 4096  # the smallest split has names for this many
+_MOST_FACTS = 12_000  # the smallest split has names for this many
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,11 @@ def training_wordings() -> list[tuple[list[str], str]]:
 
 def _people(first_names: str, count: int, rng: random.Random) -> list[str]:
     """With surnames, if there are too few first names."""
-    names = first_names.split()
-    if len(names) < count:
-        names = list(map(" ".join, itertools.product(names, recall_material()["surnames"].split())))
+    names, surnames = first_names.split(), []
+    for key in ("surnames", "more_surnames"):
+        if len(names) < count:
+            surnames += recall_material()[key].split()
+            names = list(map(" ".join, itertools.product(first_names.split(), surnames)))
     return rng.sample(names, count)
 
 

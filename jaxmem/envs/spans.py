@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmem.batching import take
+from jaxmem.batching import bucket, take
 from jaxmem.data.dates import dated
 from jaxmem.data.episodes import Turn
 from jaxmem.envs.stream import StreamShape
@@ -74,6 +74,8 @@ def ready_pairs(
         least: the smallest table: pairs in a span, tokens in a question, and in an answer.
     """
     pairs = [("?", "?"), *(pair for pairs in by_span for pair in pairs)]  # the first is padding
+    # Padded, because each new shape would be compiled for.
+    pairs += pairs[:1] * (bucket(len(pairs), least[0] + 1) - len(pairs))
     flat = jax.device_get(encode_pairs(tokenizer, pairs, spaced, least[1:]))
     counts = np.array([len(pairs) for pairs in by_span], int)
     real = np.arange(counts.max(initial=least[0])) < counts[:, None]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from jaxmem.data import clbench, gsm8k, locomo, longmemeval, recall, search, squad
+from jaxmem.data import clbench, gsm8k, locomo, longmemeval, recall, search, squad, zsre
 from jaxmem.data.download import Source, fetch
 from jaxmem.data.episodes import Episode, Question, require_unique
 from jaxmem.data.own_episodes import read_own_episodes
@@ -187,6 +187,13 @@ _BENCHMARKS = (
         apart=(recall.NEVER_TAUGHT, recall.GENERAL),
         even_sample=True,
         context_spans=recall.WRITE,
+    ),
+    Benchmark(
+        "zsre",
+        lambda r: zsre.read_zsre(r.file, r.settings.zsre),
+        categories=zsre.CATEGORIES,
+        apart=(zsre.UNRELATED,),
+        even_sample=True,
     ),
     Benchmark(
         "gsm8k",

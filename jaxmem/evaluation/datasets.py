@@ -121,7 +121,7 @@ def _episode(example: dict[str, Any]) -> Episode:
 
 def _builder(benchmark: Benchmark, request: Request, folder: Path) -> _Episodes:
     data, settings, seed, limit = request
-    parts = (part for part in OF_THE_RUN if part not in ("judge", "user", "mesh"))
+    parts = (part for part in OF_THE_RUN if part not in ("extractor", "judge", "user", "mesh"))
     chosen = [describe(getattr(settings, part)) for part in parts]
     # TFDS reuses a folder by its name, so the name holds all that the episodes depend on.
     file = data and (str(data), sha256(data))

@@ -16,8 +16,9 @@ from jaxtyping import Array
 from jaxmem import __version__
 from jaxmem.data.arrays import load_snapshot, save_snapshot
 from jaxmem.data.cache import cache_folder
+from jaxmem.data.endpoint import Endpoint
 from jaxmem.data.episodes import Task, Turn
-from jaxmem.data.files import checksum, digest
+from jaxmem.data.files import checksum, digest, sha256
 from jaxmem.data.progress import Report, within
 from jaxmem.envs.spans import cut_spans
 from jaxmem.errors import InputError
@@ -25,14 +26,16 @@ from jaxmem.memory.rows import Pairs
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent, seed_key
+from jaxmem.rollout.extractors import adapter_file
 from jaxmem.rollout.notes import Note, pair_notes
 from jaxmem.rollout.params import Params, prepare_once
+from jaxmem.rollout.remote import EXTRACTOR, remote_pairs
 from jaxmem.rollout.scanning import describe_reading, run_scans
 from jaxmem.rollout.text_io import Answer, Query, ReadResult, TextAgent
 from jaxmem.settings import describe
 from jaxmem.tokens import Tokens
 
-_EXTRACTION_FORMAT = 2
+_EXTRACTION_FORMAT = 3
 
 
 class EpisodeInputs(NamedTuple):
@@ -76,6 +79,7 @@ class EpisodeRunner:
     tokenizer: Tokenizer
     fingerprint: str
     seed: int
+    extractor: Endpoint = EXTRACTOR
     _prepared: dict[Any, Params] = field(default_factory=dict)
 
     def run(
@@ -99,7 +103,7 @@ class EpisodeRunner:
             for job in jobs
             if (path := self._pairs_file(agent, job)) and not path.exists()
         ]
-        if missing:
+        if missing and not self.extractor.url:
             extractor, progress = _extractor(agent), within("pairs", report)
             self._read_groups(extractor, missing, lambda _: None, progress)
         self._read_groups(agent, jobs, lambda s: self._shared_pairs(agent, s, report)[0], report)
@@ -175,6 +179,9 @@ class EpisodeRunner:
             (reading.shape.span_tokens, reading.shape.join_turns, describe(reading.environment)),
             jax.random.key_data(job.key).tolist() if extraction.sampler.temperature else None,
             describe(list(turns)),
+            sha256(adapter)
+            if (adapter := adapter_file(extraction, agent.prompts.extract, self.model))
+            else None,
         )
         return cache_folder() / "extractions" / f"{name}.safetensors"
 
@@ -185,6 +192,8 @@ class EpisodeRunner:
             return None, 0.0
         (inputs, key, scratch), blank = job, np.zeros(())
         assert not isinstance(inputs.source, Task)
+        if self.extractor.url:
+            return self._remote_pairs(agent, inputs.source, scratch, report)
         like = Pairs(Tokens.empty(0), Tokens.empty(0), jax.numpy.zeros(0)), blank
         try:
             pairs, seconds = jax.device_get(load_snapshot(path, like, path.stem))
@@ -205,6 +214,18 @@ class EpisodeRunner:
             reader = self.text_agent(agent, report)
             pairs = reader.ready_pairs(notes, len(spans), pairs.sources.shape[1])
         return pairs, float(seconds)
+
+    def _remote_pairs(
+        self, agent: Agent, turns: Sequence[Turn], scratch: Path, report: Report
+    ) -> tuple[Pairs, float]:
+        assert agent.reading.extraction is not None
+        began, most = time.monotonic(), agent.reading.extraction.pairs
+        spans = cut_spans(turns, self.tokenizer, agent.reading.shape)
+        texts = [self.tokenizer.decode(span.ids) for span in spans]
+        found = remote_pairs(self.extractor, texts, most, scratch / "extraction", report)
+        notes = (Note(*p, n, spans[n].time) for n, pairs in enumerate(found) for p in pairs)
+        pairs = self.text_agent(agent, report).ready_pairs(notes, len(spans), most)
+        return pairs, time.monotonic() - began
 
     def text_agent(self, agent: Agent, report: Report) -> TextAgent:
         needs = agent.reading.rule, agent.reading.extraction, agent.reading.managing, agent.prompts

@@ -13,11 +13,11 @@ from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
 from jaxmem.data import longmemeval
+from jaxmem.data.endpoint import Endpoint, EndpointError
 from jaxmem.data.episodes import Question
 from jaxmem.data.files import digest, read_json, write_text
 from jaxmem.errors import InputError, require
 from jaxmem.evaluation import prompts
-from jaxmem.evaluation.endpoint import Endpoint, EndpointError
 from jaxmem.models.checkpoint import load_config, load_model
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.forward import forward

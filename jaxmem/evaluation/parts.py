@@ -70,7 +70,9 @@ def _run(
     readings, dialogues = scratch / "readings", None
     mesh, tokenizer = local(make_mesh(plan.settings.mesh)), load_tokenizer(plan.model)
     model = load_model(plan.model, plan.settings.dtype, mesh=mesh)
-    runner = EpisodeRunner(model, tokenizer, fingerprint, plan.request.seed)
+    runner = EpisodeRunner(
+        model, tokenizer, fingerprint, plan.request.seed, plan.settings.extractor
+    )
     specs = plan.fitted_specs(model.config, model.embedding[...].dtype.itemsize, mesh)
     if plan.benchmark.converses:
         dialogues = dialogue_plugin().make_runner(plan, runner, scratch / "verdicts")

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from jaxmem import __version__
 from jaxmem.data import clbench
+from jaxmem.data.endpoint import CONNECTION_KEYS
 from jaxmem.data.episodes import Episode
 from jaxmem.data.files import sha256
 from jaxmem.data.hub import model_fingerprint
@@ -18,7 +19,6 @@ from jaxmem.data.progress import Report
 from jaxmem.errors import require
 from jaxmem.evaluation.agent_specs import AgentSpec, make_specs
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
-from jaxmem.evaluation.endpoint import CONNECTION_KEYS
 from jaxmem.evaluation.episode_runner import shares_pairs
 from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.resources import memory_limit
@@ -33,7 +33,7 @@ from jaxmem.settings import identify
 MAY_CHANGE = (
     *("model", "versions", "longmemeval.histories"),  # the hashes stand for the first and the last
     *("episode_batch", "extraction.batch", "answering.batch", *MESH_KEYS),
-    *(f"{who}.{key}" for who in ("judge", "user") for key in CONNECTION_KEYS),
+    *(f"{who}.{key}" for who in ("extractor", "judge", "user") for key in CONNECTION_KEYS),
 )
 """When a run is resumed."""
 
@@ -121,6 +121,14 @@ def make_plan(
     require(
         not found.under_clbench_licence or not writers or chosen.clbench.permission,
         f"{clbench.LICENCE} Choose --agents without {writers}. {clbench.PERMISSION}",
+    )
+
+    extracting = [spec.agent for spec in specs if spec.agent.reading.extraction]
+    require(
+        not chosen.extractor.url
+        or (not (found.converses or found.name == "search") and all(map(shares_pairs, extracting))),
+        "An extractor's pairs are made before the episode, so they need a fixed text, and none of "
+        "extraction.question_aware, under_fast_weights and earlier_tokens.",
     )
 
     request = found.request(data, chosen, seed, limit, report)

@@ -37,6 +37,8 @@ def marked_row(benchmark: Benchmark, spec: AgentSpec, question: Question, outcom
         "prompt_tokens": sum(answer.prompt_tokens for answer in answers) / len(answers),
         "evidence": list(dict.fromkeys(line for answer in answers for line in answer.evidence)),
     }
+    if shut := [answer.gate_shut for answer in answers if answer.gate_shut is not None]:
+        row["gate_shut"] = sum(shut) / len(shut)
     if spec.agent.evidence and question.evidence:
         found = {turn for answer in answers for turn in answer.sources}
         row["evidence_recall"] = len(found & {*question.evidence}) / len({*question.evidence})

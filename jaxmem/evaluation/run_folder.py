@@ -14,6 +14,7 @@ from jaxmem.data.json_records import read_records
 from jaxmem.errors import require
 from jaxmem.evaluation.exports import json_lines
 from jaxmem.evaluation.report import render_report
+from jaxmem.rollout.upgrades import are_old_examples
 
 FORMAT = 1
 _RENAMED = {
@@ -35,9 +36,14 @@ class RunFolder:
     def scratch(self) -> Path:
         return self.path / "unfinished"
 
+    @property
+    def headers(self) -> tuple[Path, Path]:
+        """Where an unfinished run is described, and a finished one."""
+        return self.scratch / "run.json", self.path / "results.json"
+
     def open(self, header: dict[str, Any], may_change: Collection[str]) -> dict[str, Any] | None:
         """Starts or resumes the run that `header` describes. If it is finished, its results."""
-        results, started = self.path / "results.json", self.scratch / "run.json"
+        started, results = self.headers
         header = {"format": FORMAT} | header
         for path in (started, results):  # a run with failures has both, and goes on
             if path.exists():
@@ -95,6 +101,16 @@ def require_same_run(
 ) -> None:
     """Names the first key of `header`, or of its `config`, that the stored run differs in."""
 
+    def without_new(value: Any, old: Any) -> Any:
+        """Neither a setting that was added since the run began differs, nor a revised default."""
+        if are_old_examples(old):
+            return old
+        if isinstance(value, dict) and isinstance(old, dict) and "type" in value:
+            return {k: without_new(v, old[k]) for k, v in value.items() if k in old}
+        if isinstance(value, dict) and isinstance(old, dict):
+            return {k: without_new(v, old.get(k)) for k, v in value.items()}
+        return value
+
     def flat(run: dict[str, Any]) -> dict[str, Any]:
         config = run.get("config")
         named = {key: run.get(key) for key in header if key != "config"}
@@ -104,7 +120,9 @@ def require_same_run(
     old = flat(stored)
     for key, value in flat(json.loads(json.dumps(header))).items():
         require(
-            key in may_change or old.get(key) == value,
+            key in may_change
+            or (old and key not in old)
+            or old.get(key) == without_new(value, old.get(key)),
             f"{folder} holds another run: its {key} is {old.get(key)!r}, not {value!r}. "
             "Choose another --out, or delete that run.",
         )

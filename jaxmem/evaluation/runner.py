@@ -13,8 +13,9 @@ from jaxmem.data.files import exclusively
 from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.data.progress import Report, silent
 from jaxmem.errors import InputError
-from jaxmem.evaluation.benchmarks import Benchmark
+from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
 from jaxmem.evaluation.estimate import estimate
+from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.judge import Judge, require_usable
 from jaxmem.evaluation.parts import Part, run_parts
 from jaxmem.evaluation.plan import MAY_CHANGE, Plan, make_plan
@@ -24,6 +25,7 @@ from jaxmem.evaluation.settings import Settings
 from jaxmem.models.mesh import make_mesh
 from jaxmem.models.processes import as_one_run, from_all, from_leader
 from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.upgrades import as_begun
 
 _TOTALS = ("seconds", "pairs", "rejected_writes", "evicted_slots")
 _TRIED_AGAIN = ("failed", "judge_failures", "simulator_failures")
@@ -71,6 +73,8 @@ def evaluate(
             `benchmark`, `model`, `episodes`, `questions`, `agents`, `seconds`, `device` and
             `device_bytes`.
     """
+    headers = RunFolder(Path(out).expanduser()).headers
+    settings = as_begun(settings_for(find_benchmark(benchmark), settings), *headers)
     plan = make_plan(
         benchmark,
         data=data,

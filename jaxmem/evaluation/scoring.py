@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 _COMPARED = ("f1", "em", "tmem_f1", "tmem_em", "judged", "score")
 _MEANS = (*_COMPARED, "contains")
-_OF_DIALOGUES = ("anger_score", "trust_score", "flow", "interaction")
+_WHERE_MEASURED = ("gate_shut", "anger_score", "trust_score", "flow", "interaction")
 _RESAMPLES = 2000
 _FEWEST = 10  # questions; a bootstrap of fewer is far too sure of itself
 _SUMS = ("f1_sum", "em_sum")
@@ -117,7 +117,7 @@ def _by_part(
 def summarise(benchmark: Benchmark, rows: Sequence[Row]) -> dict[str, Any]:
     def scores(part: Sequence[Row]) -> dict[str, Any]:
         sums = {name: float(np.mean(found)) for name in _SUMS if (found := values(part, name))}
-        means = (*_MEANS, *(name for name in _OF_DIALOGUES if values(part, name)))
+        means = (*_MEANS, *(name for name in _WHERE_MEASURED if values(part, name)))
         return _with_intervals(part) | {name: percent(values(part, name)) for name in means} | sums
 
     top, lengths = headline(benchmark, rows), values(rows, "prompt_tokens")
@@ -140,10 +140,14 @@ def standings(benchmark: Benchmark, rows: Sequence[Row]) -> dict[str, dict[str, 
     def gain(mine: Row, theirs: Row) -> Row:
         both = (name for name in _COMPARED if None not in (mine.get(name), theirs.get(name)))
         parts = {"category": mine["category"], "groups": []}
+        parts["same"] = mine["prediction"] == theirs["prediction"]
         return parts | {name: mine[name] - theirs[name] for name in both}
 
+    def compared(gains: Sequence[Row]) -> dict[str, Any]:
+        return _with_intervals(gains) | {"same": percent(values(gains, "same"))}
+
     def over(mine: dict[str, Row], theirs: dict[str, Row]) -> dict[str, Any]:
-        gains = _by_part(benchmark, [gain(mine[n], theirs[n]) for n in mine], _with_intervals)
+        gains = _by_part(benchmark, [gain(mine[n], theirs[n]) for n in mine], compared)
         return {key: value for key, value in gains.items() if key != "groups"}
 
     return {

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from jaxmem.data.clbench import ClBench
+from jaxmem.data.endpoint import Endpoint
 from jaxmem.data.longmemeval import LongMemEval
 from jaxmem.data.recall import Recall
 from jaxmem.data.search import Search
 from jaxmem.data.squad import Squad
-from jaxmem.evaluation.endpoint import Endpoint
+from jaxmem.data.zsre import Zsre
 from jaxmem.models.mesh import MeshSettings
 from jaxmem.rollout.agents import AgentSettings
+from jaxmem.rollout.remote import EXTRACTOR
 from jaxmem.users.settings import Chronos, Dialogue, User
 
 
@@ -23,6 +25,7 @@ class Settings(AgentSettings):
     """Everything that `--set KEY=VALUE` can change. `override` makes a changed copy."""
 
     recall: Recall = field(default_factory=Recall)
+    zsre: Zsre = field(default_factory=Zsre)
     squad: Squad = field(default_factory=Squad)
     longmemeval: LongMemEval = field(default_factory=LongMemEval)
     search: Search = field(default_factory=Search)
@@ -30,6 +33,7 @@ class Settings(AgentSettings):
     chronos: Chronos = field(default_factory=Chronos)
     dialogue: Dialogue = field(default_factory=Dialogue)
     user: User = field(default_factory=User)
+    extractor: Endpoint = EXTRACTOR
     judge: Endpoint = field(default_factory=Endpoint)
     mesh: MeshSettings = field(default_factory=MeshSettings)
 

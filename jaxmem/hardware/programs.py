@@ -120,7 +120,7 @@ def lowered_programs(
         )
 
     prefix, answers = one(answer.out_info, 1)
-    trajectory = Trajectory(one(read.out_info[1], 2, writes), answers, prefix)
+    trajectory = Trajectory(one(read.out_info[1], 2, writes), answers, prefix, questions=posed[1])
     row = ShardedBatch(Rollout(trajectory, *[jnp.zeros(())] * 3), jnp.int32(0))
     batch = _rows(row, filling(mesh, config.rows, config.micro_batch), mesh)
     step = update_step(config, partial(measure, agent, config.grpo), mesh)

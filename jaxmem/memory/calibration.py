@@ -14,13 +14,13 @@ from jaxmem.batching import take
 from jaxmem.memory.factorisations import cholesky, dot
 from jaxmem.memory.objective import run_prefix, run_tail, run_trunk, split_model
 from jaxmem.memory.rows import Batch, WriteBatch, pack_rows
-from jaxmem.memory.rule import memory_dtype
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
 from jaxmem.models.parts import projection_shape
 from jaxmem.tokens import Tokens
 
 PROMPT_WEIGHT = 0.25  # so that the few keys that predict answers are about half of C
+_TOKEN_DAMPING = 0.1
 _LINE = 256  # tokens that go through the model at once
 
 
@@ -39,6 +39,30 @@ def whitening(moment: Float[Array, "f f"], damping: float) -> Float[Array, "f f"
     """W with W Wᵀ = (C + damping · trace(C)/f · I)⁻¹: for ordinary keys, k·W is about white."""
     identity = jnp.eye(len(moment), dtype=moment.dtype)
     return cholesky(moment + damping * moment.diagonal().mean() * identity).inverse.T
+
+
+class Moments(NamedTuple):
+    mean: Float[Array, "width"]
+    covariance: Float[Array, "width width"]
+
+
+def moments(rows: Float[Array, "rows width"], weights: Float[Array, "rows"]) -> Moments:
+    shares = weights / weights.sum()
+    mean = dot(shares, rows)
+    return Moments(mean, dot((rows - mean).T * shares, rows - mean))
+
+
+def damped_solve(matrix: Float[Array, "n n"], right: Array, damping: float) -> Array:
+    root = whitening(matrix, damping)
+    return dot(root, dot(root.T, right))
+
+
+@jax.jit
+def token_statistics(model: Decoder) -> tuple[Float[Array, "width"], Float[Array, "width width"]]:
+    """The mean of the head's rows, and the inverse of their covariance."""
+    head, dtype = model.readout(jnp.arange(model.config.vocab_size)), model.memory_dtype
+    mean, covariance = moments(head, jnp.ones(len(head), dtype))
+    return mean, damped_solve(covariance, jnp.eye(len(mean), dtype=dtype), _TOKEN_DAMPING)
 
 
 def scatter(keys: Float[Array, "rows f"], groups: Int[Array, "rows"]) -> Float[Array, "f f"]:
@@ -66,7 +90,7 @@ def first_lines(generic: WriteBatch, tokens: int, *, count_prompts: bool) -> tup
 
 def probes(model: Decoder, sites: Sequence[Site]) -> FastWeights:
     """Fast weights of zero, so that the forward pass returns each site's keys."""
-    zeros = partial(jnp.zeros, dtype=memory_dtype(model))
+    zeros = partial(jnp.zeros, dtype=model.memory_dtype)
     shapes = {site: projection_shape(model.config, site.projection) for site in sites}
     return {site: LowRank(zeros((i, 1)), zeros((1, o))) for site, (i, o) in shapes.items()}
 
@@ -92,7 +116,7 @@ def _measure(
     batches: Batch,
     prompt_weight: float,
 ) -> Calibration:
-    dtype = memory_dtype(model)
+    dtype = model.memory_dtype
     split = split_model(model, sites, prefix)
     zero = probes(model, sites)
     opening = run_prefix(split, zero)
@@ -124,5 +148,5 @@ def _measure(
     )
     sums, weights = jax.lax.scan(add, start, batches)
     total = weights.sum() + prefix_weights.sum()
-    moments = {site: moment / total for site, moment in sums.moments.items()}
-    return Calibration(moments, sums.first_keys, sums.residual_norm / batches.targets.mask.sum())
+    means = {site: moment / total for site, moment in sums.moments.items()}
+    return Calibration(means, sums.first_keys, sums.residual_norm / batches.targets.mask.sum())

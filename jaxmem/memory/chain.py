@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float
 
 from jaxmem.batching import in_batches, take
 from jaxmem.errors import require
-from jaxmem.memory.objective import measure_fit, run_trunk, split_model
+from jaxmem.memory.bank import Bank, open_gate
 from jaxmem.memory.rows import Rows, WriteBatch, as_batch
 from jaxmem.memory.rule import MemoryState, WriteReport, WriteRule, write
 from jaxmem.memory.unrolling import EXACT, Unrolling
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.fast_weights import FastWeights, in_layers
+from jaxmem.models.forward import forward
+from jaxmem.models.layers import at_places
 
 
 @partial(jax.jit, static_argnames=("rule", "rows_per_write", "unrolling"))
@@ -46,7 +49,7 @@ def write_all(
     _check(lesson)
     count = len(lesson.rows.real)
     writes = in_batches(lesson.rows, min(rows_per_write, count))
-    empty = rule.init(model, params)
+    empty = rule.init(model, params).with_room(count, count * lesson.longest_answer)
 
     def step(state: MemoryState, rows: Rows) -> tuple[MemoryState, WriteReport]:
         return write(rule, model, params, state, lesson.replace(rows=rows), unrolling)
@@ -71,6 +74,8 @@ def _check(lesson: WriteBatch) -> None:
 
 def _as_offset(start: Array, value: Array) -> Array:
     """`value`, as `start` plus a constant: the subspace and B₀ keep their direct gradient."""
+    if start.shape != value.shape:  # a bank that the later writes will fill further
+        value = jnp.pad(value, [(0, a - b) for a, b in zip(start.shape, value.shape, strict=True)])
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return value
     return value + (start - jax.lax.stop_gradient(start))
@@ -86,7 +91,7 @@ class RecallScore(NamedTuple):
 
 
 @jax.jit
-def quiz(model: Decoder, fast_weights: FastWeights, lesson: WriteBatch) -> RecallScore:
+def quiz(model: Decoder, fast_weights: FastWeights | Bank, lesson: WriteBatch) -> RecallScore:
     """Measures how well θ₀+Δ predicts a batch's answers, with teacher forcing.
 
     Args:
@@ -101,7 +106,10 @@ def quiz(model: Decoder, fast_weights: FastWeights, lesson: WriteBatch) -> Recal
     _check(lesson)
     real = lesson.rows.real
     batch = as_batch(lesson.rows, len(real) * lesson.longest_answer)
-    split = split_model(model, fast_weights, lesson.prefix)
-    fit = measure_fit(split, batch, run_trunk(split, batch), fast_weights)
-    missed = jnp.zeros_like(real).at[batch.rows].max(batch.targets.mask & ~fit.likeliest)
-    return RecallScore(batch.mean(fit.losses), real & ~missed)
+    delta = open_gate(model, fast_weights, lesson.rows.questions)
+    prefix = forward(model, take(lesson.prefix, None), in_layers(delta)).cache
+    [hidden] = at_places(forward(model, batch.tokens, delta, prefix=prefix).hidden, batch.places)
+    logits, (targets, counts) = model.unembed(hidden), batch.targets
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets) * counts
+    missed = jnp.zeros_like(real).at[batch.rows].max(counts & (logits.argmax(-1) != targets))
+    return RecallScore(batch.mean(losses), real & ~missed)

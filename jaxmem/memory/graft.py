@@ -19,21 +19,31 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import run_if, take
 from jaxmem.errors import require, require_positive
-from jaxmem.memory.calibration import PROMPT_WEIGHT, first_lines, probes, scatter, whitening
+from jaxmem.memory.calibration import (
+    PROMPT_WEIGHT,
+    Moments,
+    damped_solve,
+    first_lines,
+    moments,
+    probes,
+    scatter,
+    token_statistics,
+    whitening,
+)
 from jaxmem.memory.factorisations import cholesky, dot
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import Fit, measure_fit, run_prefix, run_tail, run_trunk, split_model
 from jaxmem.memory.rows import Batch, WriteBatch, newest_answers, pack_rows
-from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
+from jaxmem.memory.rule import MemoryState, WriteStats, sites_of
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
+from jaxmem.models.slots import unit
 from jaxmem.settings import NOWHERE, Location
 from jaxmem.tokens import Tokens
 
 _SHARPNESS = 32.0  # β: silu(βg)·βu / β² is nearly max(g, 0)·u, and still fits float16
 _SAME = 0.99  # a cosine
-_TOKEN_DAMPING = 0.1
 _CONSTANT_DAMPING = 1e-3
 _LENGTH_DAMPING = 0.03
 _LINE = 192  # tokens that go through the model at once
@@ -86,22 +96,6 @@ def mlp_stats(model: Decoder, prefix: Tokens, lines: Batch) -> MlpStats:
     activity, *by_token = jax.lax.map(measure, lines)
     outputs = (model.weight(mlp.down).astype(activity.dtype) ** 2).sum(1)
     return MlpStats(activity.sum(0) * outputs, *(x.reshape(-1, *x.shape[2:]) for x in by_token))
-
-
-class Moments(NamedTuple):
-    mean: Float[Array, "width"]
-    covariance: Float[Array, "width width"]
-
-
-def moments(rows: Float[Array, "rows width"], weights: Float[Array, "rows"]) -> Moments:
-    shares = weights / weights.sum()
-    mean = dot(shares, rows)
-    return Moments(mean, dot((rows - mean).T * shares, rows - mean))
-
-
-def damped_solve(matrix: Float[Array, "n n"], right: Array, damping: float) -> Array:
-    root = whitening(matrix, damping)
-    return dot(root, dot(root.T, right))
 
 
 def constant(inputs: Moments) -> Float[Array, "width"]:
@@ -185,10 +179,6 @@ class GraftState(NamedTuple):
     """Counts up from 1 as tokens are written. An empty slot has 0, and zeros in the others."""
 
 
-def _unit(rows: Array) -> Array:
-    return rows * jax.lax.rsqrt((rows**2).sum(-1, keepdims=True) + 1e-24)
-
-
 def _where(keep: Bool[Array, "slots"], store: GraftState) -> GraftState:
     return GraftState(store.keys * keep[:, None], store.values * keep[:, None], store.order * keep)
 
@@ -200,7 +190,7 @@ def admit(store: GraftState, new: GraftState, features: Array) -> tuple[GraftSta
     oldest.
     """
     slots, count = len(store.order), (new.order > 0).sum()
-    cosines = dot(_unit(dot(store.keys, features)), _unit(dot(new.keys, features)).T)
+    cosines = dot(unit(dot(store.keys, features)), unit(dot(new.keys, features)).T)
     store = _where(~(cosines > _SAME).any(1), store)
     evicted = jnp.maximum((store.order > 0).sum() + count - slots, 0)
 
@@ -223,7 +213,7 @@ def neuron_inputs(params: GraftParams, store: GraftState) -> tuple[Array, Array]
     tokens differ, the sign of `up` says which it was.
     """
     found = detectors(params.features, params.length, params.threshold, store.keys)
-    matches, bars, values = map(_halves, (*found, _unit(store.values)))
+    matches, bars, values = map(_halves, (*found, unit(store.values)))
     lower_bar = jnp.where((bars > 0).all(0), bars.min(0), bars.sum(0))
     either = matches.sum(0) - jnp.outer(lower_bar, params.length)
     which = matches[0] - matches[1] - jnp.outer(bars[0] - bars[1], params.length)
@@ -293,22 +283,19 @@ class Graft:
     def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> GraftParams:
         if self.learned:
             return load_params(Path(self.learned), GraftParams, self, model, generic.prefix)
-        dtype = memory_dtype(model)
+        dtype = model.memory_dtype
         lines, rows = first_lines(generic, self.calibration_tokens, count_prompts=True)
         seen = mlp_stats(model, generic.prefix, lines)
         answering, opens = seen.answering.astype(dtype), jnp.flatnonzero(seen.opens >= 0, size=rows)
         inputs = moments(seen.inputs, jnp.maximum(answering, PROMPT_WEIGHT * seen.real))
         wordings = scatter(seen.inputs[opens], generic.rows.sources[seen.opens[opens]])
         features = fit_features(inputs, self.rewording * wordings, self.damping)
-
-        head = model.readout(jnp.arange(model.config.vocab_size))
-        tokens = moments(head, jnp.ones(len(head), dtype))
-        identity = jnp.eye(model.config.width, dtype=dtype)
+        token_mean, token_metric = token_statistics(model)
         return GraftParams(
             features=features,
             length=fit_length(features, constant(inputs), seen.inputs, answering),
-            token_mean=tokens.mean,
-            token_metric=damped_solve(tokens.covariance, identity, _TOKEN_DAMPING),
+            token_mean=token_mean,
+            token_metric=token_metric,
             importance=seen.importance,
             threshold=jnp.asarray(self.threshold, dtype),
             step_size=self.step * seen.output_norms.mean(where=seen.answering),
@@ -321,7 +308,7 @@ class Graft:
     def init(self, model: Decoder, params: GraftParams) -> MemoryState:
         width, neurons = model.config.width, model.config.mlp_width
         rank = self.rank(neurons)
-        zeros = partial(jnp.zeros, dtype=memory_dtype(model))
+        zeros = partial(jnp.zeros, dtype=model.memory_dtype)
         gate, up, down = last_mlp(model)
         inward = LowRank(zeros((width, rank)), zeros((rank, neurons)))
         outward = LowRank(zeros((neurons, rank)), zeros((rank, width)))
@@ -355,7 +342,7 @@ class Graft:
             (fits, lines.targets, lines.weights),
         )
         # Tokens that the model already predicts are written too, or a neighbour would take them.
-        values = _unit(dot(model.readout(ids) - params.token_mean, params.token_metric))
+        values = unit(dot(model.readout(ids) - params.token_mean, params.token_metric))
         keys, count = fit.keys[last_mlp(model).gate], real.sum(dtype=jnp.int32)
         new = _where(
             real, GraftState(keys, values * weights[:, None], real.cumsum(dtype=jnp.int32))

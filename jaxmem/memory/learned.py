@@ -14,7 +14,6 @@ import jax.numpy as jnp
 
 from jaxmem.data.arrays import load_arrays, save_arrays
 from jaxmem.errors import require
-from jaxmem.memory.rule import memory_dtype
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Site
 from jaxmem.settings import flatten
@@ -49,7 +48,7 @@ def load_params(path: Path, kind: type[P], rule: Any, model: Decoder, prefix: To
     fields: dict[str, Any] = {}
     for name, tensor in tensors.items():
         field, *site = name.split("/")
-        array = jnp.asarray(tensor, memory_dtype(model))
+        array = jnp.asarray(tensor, model.memory_dtype)
         if site:
             fields.setdefault(field, {})[Site(int(site[0]), site[1])] = array
         else:

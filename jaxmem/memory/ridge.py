@@ -25,7 +25,7 @@ from jaxmem.memory.factorisations import cholesky, dot, eigenvectors
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import Split, measure_fit, run_prefix, run_trunk, split_model
 from jaxmem.memory.rows import Batch, WriteBatch, newest_answers, pack_rows
-from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
+from jaxmem.memory.rule import MemoryState, WriteStats, sites_of
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import LowRank, Site
@@ -173,7 +173,7 @@ class Ridge:
     def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> RidgeParams:
         if self.learned:
             return load_params(Path(self.learned), RidgeParams, self, model, generic.prefix)
-        width, dtype = model.config.mlp_width, memory_dtype(model)
+        width, dtype = model.config.mlp_width, model.memory_dtype
         sites = self.sites(model)
         measured = calibrate(model, sites, generic, self.calibration_tokens, PROMPT_WEIGHT)
 
@@ -195,7 +195,7 @@ class Ridge:
         )
 
     def init(self, model: Decoder, params: RidgeParams) -> MemoryState:
-        config, dtype = model.config, memory_dtype(model)
+        config, dtype = model.config, model.memory_dtype
         empty = LowRank(
             jnp.zeros((config.mlp_width, self.slots), dtype),
             jnp.zeros((self.slots, config.width), dtype),
@@ -220,7 +220,7 @@ class Ridge:
         split = split_model(model, state.fast_weights, lesson.prefix)
 
         def write_batch(state: MemoryState, batch: Batch) -> tuple[MemoryState, WriteStats]:
-            nothing = WriteStats(jnp.zeros((), memory_dtype(model)), jnp.int32(0), jnp.int32(0))
+            nothing = WriteStats(jnp.zeros((), model.memory_dtype), jnp.int32(0), jnp.int32(0))
             return run_or(
                 batch.targets.mask.any(),
                 lambda: self._write_batch(split, params, state, batch, unrolling),

@@ -42,6 +42,13 @@ class Rows(NamedTuple):
     sources: Int[Array, "rows"]
     weights: Float[Array, "rows"]
     """Each multiplies its row's loss."""
+    asking: Bool[Array, "rows time"] | None = None
+    """The question's own tokens, without the prompt's. None stands for all but the targets."""
+
+    @property
+    def questions(self) -> Tokens:
+        asking = ~self.targets if self.asking is None else self.asking
+        return Tokens(self.tokens.ids, self.tokens.mask & asking)
 
     @property
     def real(self) -> Bool[Array, "rows"]:
@@ -97,7 +104,9 @@ def make_lesson(template: Template, end: Tokens, pairs: Pairs) -> WriteBatch:
     asked = template.fill(question=pairs.questions)
     tokens = join(asked, pairs.answers, end).pack()
     targets = tokens.mask & (jnp.arange(tokens.width) >= asked.length[:, None])
-    rows = Rows(tokens, targets, pairs.sources, jnp.ones(len(targets))).where(pairs.real)
+    places = jnp.arange(tokens.width) - template.tokens_before("question")
+    asking = (places >= 0) & (places < pairs.questions.length[:, None])
+    rows = Rows(tokens, targets, pairs.sources, jnp.ones(len(targets)), asking).where(pairs.real)
     return WriteBatch(template.head, rows, pairs.answers.width + end.width)
 
 

@@ -10,18 +10,29 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import run_if, select
 from jaxmem.errors import require
+from jaxmem.memory.bank import Bank, grown
 from jaxmem.memory.rows import WriteBatch
 from jaxmem.memory.unrolling import EXACT, Unrolling
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import FastWeights, Site
+from jaxmem.models.fast_weights import Site
 from jaxmem.models.parts import require_site
 
 
 class MemoryState(NamedTuple):
     """One episode's Δ, with any state that its write rule keeps."""
 
-    fast_weights: FastWeights
+    fast_weights: Any
+    """`FastWeights` or, under the gated rule, a `Bank`."""
     rule_state: Any = None
+
+    def with_room(self, pairs: int, tokens: int) -> "MemoryState":
+        """Grows a bank for so many more pairs and answer tokens. Any other Δ has a fixed size."""
+        bank = self.fast_weights
+        return (
+            self._replace(fast_weights=grown(bank, pairs, tokens))
+            if isinstance(bank, Bank)
+            else self
+        )
 
 
 class WriteStats(NamedTuple):
@@ -40,7 +51,7 @@ class WriteReport(NamedTuple):
 
     rows: Int[Array, ""]
     rejected: Bool[Array, ""]
-    """The write was not finite, and the memory is as it was before."""
+    """The write was not finite, or a bank had no room. The memory is as it was before."""
     stats: WriteStats
 
 
@@ -110,7 +121,7 @@ def write(
         rule: the write rule T. It is static under `jit`.
         model: θ₀.
         params: the rule's parameters, from `rule.prepare`.
-        state: the memory so far.
+        state: the memory so far. A bank needs room for the rows: see `MemoryState.with_room`.
         lesson: the rows to write.
         unrolling: how an outer gradient passes through the write.
 
@@ -139,8 +150,3 @@ def sites_of(model: Decoder, layers: Sequence[int], projections: Sequence[str]) 
     for site in sites:
         require_site(model.config, site)
     return sites
-
-
-def memory_dtype(model: Decoder) -> jnp.dtype:
-    """Δ is float32 even over a bfloat16 model, and float64 over a float64 one."""
-    return jnp.promote_types(model.embedding[...].dtype, jnp.float32)

@@ -16,7 +16,7 @@ from jaxmem.errors import require_positive
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import Split, measure_fit, run_prefix, run_trunk, split_model
 from jaxmem.memory.rows import Batch, WriteBatch, pack_rows
-from jaxmem.memory.rule import MemoryState, WriteStats, memory_dtype, sites_of
+from jaxmem.memory.rule import MemoryState, WriteStats, sites_of
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
@@ -143,7 +143,7 @@ class Sgd:
         """
         if self.learned:
             return load_params(Path(self.learned), SgdParams, self, model, generic.prefix)
-        dtype = memory_dtype(model)
+        dtype = model.memory_dtype
         params = SgdParams({}, {}, jnp.asarray(self.learning_rate, dtype), {})
         for index, site in enumerate(sites_of(model, self.layers, self.projections)):
             weight = model.weight(site).astype(dtype)
@@ -225,7 +225,7 @@ class Sgd:
         def step(now: _SgdState, number: Array) -> tuple[_SgdState, Array]:
             # A batch of padding takes no step at all: momentum would move B even with no gradient.
             batch, hidden = take((batches, trunks), number % len(trunks))
-            skipped = now, jnp.zeros((), memory_dtype(model))
+            skipped = now, jnp.zeros((), model.memory_dtype)
             return run_or(batch.targets.mask.any(), partial(update, now, batch, hidden), skipped)
 
         a = {site: change.a for site, change in state.fast_weights.items() if self.train_a}

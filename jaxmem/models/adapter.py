@@ -18,7 +18,7 @@ from jaxmem.batching import take
 from jaxmem.errors import require, require_positive, unknown
 from jaxmem.models.attention import at_least_float32
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import LowRank
+from jaxmem.models.fast_weights import FastWeights, LowRank, Site
 from jaxmem.models.parts import PROJECTIONS, projection_shape, projections_of
 
 Factors = dict[str, LowRank]
@@ -137,3 +137,21 @@ class Adapter:
             return jax.tree.map(lambda w: (w + change.reshape(w.shape)).astype(w.dtype), param)
 
         return jax.tree.map(changed, model, is_leaf=lambda x: isinstance(x, nnx.Param))
+
+    def unmerged(self, model: Decoder, now: Factors) -> FastWeights:
+        """The change of a `lora` start, as factors. Their gradient needs none of a whole W."""
+        scale = self.alpha / self.rank
+        return {
+            Site(layer, name): LowRank(a[n], scale * b[n])
+            for name, (a, b) in now.items()
+            for n, layer in enumerate(self._layers(model, name))
+        }
+
+
+def with_factors(model: Decoder, factors: Factors) -> Decoder:
+    """W + A B, on as many of the top layers as there are factors for."""
+    if not factors:
+        return model
+    layers, rank = max(b.shape[:2] for _, b in factors.values())
+    adapter = Adapter(rank=rank, alpha=rank, top_layers=layers)
+    return adapter.merged(model, factors, jax.tree.map(jnp.zeros_like, factors))

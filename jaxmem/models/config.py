@@ -77,6 +77,11 @@ class DecoderConfig:
     delta_net: DeltaNetConfig | None = None
     experts: ExpertsConfig | None = None
 
+    @property
+    def half(self) -> int:
+        """The layers of the lower half."""
+        return (self.layers + 1) // 2
+
     def key_heads(self, layer: int) -> tuple[int, ...]:
         """Empty unless the layer is a Gated DeltaNet."""
         return self.delta_net.key_heads[layer] if self.delta_net else ()

@@ -65,6 +65,11 @@ class Decoder(nnx.Module):
         alike = (list(layers) for _, layers in itertools.groupby(range(config.layers), shape_of))
         self.runs = nnx.data(tuple(run(range(layers[0], layers[-1] + 1)) for layers in alike))
 
+    @property
+    def memory_dtype(self) -> jnp.dtype:
+        """Δ is float32 even over a bfloat16 model, and float64 over a float64 one."""
+        return jnp.promote_types(self.embedding[...].dtype, jnp.float32)
+
     def tensors(self) -> Iterator[tuple[str, Array]]:
         """Every parameter, with the name and shape that `source` was asked for."""
         yield "model.embed_tokens.weight", self.embedding[...]
@@ -125,6 +130,10 @@ class Decoder(nnx.Module):
             require_site(self.config, site)
             cuts |= {site.layer, site.layer + 1}
         return self._cut(cuts)
+
+    def lower_half(self) -> tuple[Run, ...]:
+        half = self.config.half
+        return tuple(run for run in self._cut({half}) if run.layers.start < half)
 
     def cut_at(self, layer: int) -> "Decoder":
         """The same model, with a run that starts at `layer`."""

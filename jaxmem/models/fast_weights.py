@@ -1,8 +1,11 @@
-"""Δ: low-rank changes to some of a decoder's projections."""
+"""Δ: low-rank changes to some of a decoder's projections, or the slots that a gate opened."""
 
 from typing import NamedTuple
 
 from jaxtyping import Array, Float
+
+from jaxmem.errors import require
+from jaxmem.models.slots import OpenSlots
 
 
 class Site(NamedTuple):
@@ -23,3 +26,15 @@ class LowRank(NamedTuple):
 
 FastWeights = dict[Site, LowRank]
 """One episode's Δ. The empty dictionary is no change; `vmap` gives each episode its own."""
+
+Delta = FastWeights | OpenSlots
+"""Δ as a forward pass takes it."""
+
+
+def in_layers(delta: Delta) -> FastWeights:
+    """The part of Δ that changes the layers, and so their caches."""
+    require(
+        isinstance(delta, dict | OpenSlots),
+        "A gated Δ needs each row's question. Pass jaxmem.open_gate(model, Δ, questions).",
+    )
+    return delta if isinstance(delta, dict) else {}

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.models.attention import KV, Layout, positions_in, rotary_frequencies
 from jaxmem.models.collectives import gather, own_part
 from jaxmem.models.decoder import Decoder, Run
-from jaxmem.models.fast_weights import FastWeights, LowRank, Site
+from jaxmem.models.fast_weights import Delta, FastWeights, LowRank, Site, in_layers
 from jaxmem.models.layers import Layer, LayerCache, LayerOutput, at_places
 from jaxmem.models.mesh import MODEL
+from jaxmem.models.slots import OpenSlots, read_slots
 from jaxmem.tokens import Tokens
 
 
@@ -41,6 +43,8 @@ class Pass(NamedTuple):
     cache: Cache
     keys: dict[Site, Float[Array, "rows time inputs"]]
     """What went into each projection that has fast weights."""
+    middle: Float[Array, "rows time width"]
+    """The residual stream after the model's lower half, if the pass went through its last layer."""
 
 
 def run_layers(
@@ -79,7 +83,7 @@ def run_layers(
     layout = Layout(jnp.cos(angles), jnp.sin(angles), start, mask, prefix_mask, segments)
 
     call = _call_layer_again if remat else _call_layer
-    caches = []
+    caches, middle, half = [], hidden, model.config.half
     keys: dict[Site, Array] = {}
     for index, run in enumerate(runs):
         own = None if cache is None else cache.runs[index]
@@ -90,11 +94,14 @@ def run_layers(
             changes = {s.projection: c for s, c in fast_weights.items() if s.layer == layer}
             hidden, kept, inputs = call(run.params, hidden, layout, own, shared, changes, wanted)
             keys |= {Site(layer, name): at_places(x, after) for name, x in inputs.items()}
+            middle = at_places(hidden, after) if layer == half - 1 else middle
         else:
-            hidden, kept = _scan_layers(call, run.params, hidden, layout, own, shared)
+            (hidden, tapped), kept = _scan_layers(call, run, half - 1, hidden, layout, own, shared)
             hidden = at_places(hidden, wanted)
+            middle = at_places(tapped, places) if half - 1 in run.layers else middle
         caches.append(kept)
-    return Pass(hidden if runs else at_places(hidden, places), Cache(tuple(caches), mask), keys)
+    hidden = hidden if runs else at_places(hidden, places)
+    return Pass(hidden, Cache(tuple(caches), mask), keys, middle)
 
 
 @jax.jit  # so that layers of one shape are traced once, however many there are
@@ -125,26 +132,27 @@ def _call_layer_from_part(layer: Layer, part: Array, *rest: Any) -> LayerOutput:
 
 def _scan_layers(
     call: Callable[..., LayerOutput],
-    layers: Layer,
+    run: Run,
+    tap: int,
     hidden: Array,
     layout: Layout,
     own: LayerCache | None,
     shared: LayerCache | None,
-) -> tuple[Array, LayerCache]:
-    def step(
-        hidden: Array, inputs: tuple[Layer, LayerCache | None, LayerCache | None]
-    ) -> tuple[Array, LayerCache]:
-        layer, own, shared = inputs
-        output = call(layer, hidden, layout, own, shared, {})
-        return output.hidden, output.cache
+) -> tuple[tuple[Array, Array], LayerCache]:
+    """The outputs of the last layer and of the layer `tap`, and the caches."""
 
-    return jax.lax.scan(step, hidden, (layers, own, shared))
+    def step(carry: tuple[Array, Array], inputs: Any) -> tuple[tuple[Array, Array], LayerCache]:
+        (hidden, tapped), (number, layer, own, shared) = carry, inputs
+        output = call(layer, hidden, layout, own, shared, {})
+        return (output.hidden, jnp.where(number == tap, output.hidden, tapped)), output.cache
+
+    return jax.lax.scan(step, (hidden, hidden), (np.array(run.layers), run.params, own, shared))
 
 
 def forward(
     model: Decoder,
     tokens: Tokens,
-    fast_weights: FastWeights,
+    fast_weights: Delta,
     *,
     prefix: Cache | None = None,
     cache: Cache | None = None,
@@ -152,30 +160,33 @@ def forward(
     remat: bool = False,
 ) -> Pass:
     """All layers, on a batch of tokens. `model.unembed` turns the positions you need to logits."""
-    runs, hidden = model.runs_for(fast_weights), model.embed(tokens.ids)
-    return run_layers(
+    changes = in_layers(fast_weights)
+    after = run_layers(
         model,
-        runs,
-        hidden,
+        model.runs_for(changes),
+        model.embed(tokens.ids),
         tokens.mask,
-        fast_weights,
+        changes,
         prefix=prefix,
         cache=cache,
         start=start,
         remat=remat,
     )
+    if isinstance(fast_weights, OpenSlots):
+        return after._replace(hidden=after.hidden + read_slots(fast_weights, after.middle))
+    return after
 
 
 @jax.jit
 def logits(
-    model: Decoder, tokens: Tokens | ArrayLike, fast_weights: FastWeights | None = None
+    model: Decoder, tokens: Tokens | ArrayLike, fast_weights: Delta | None = None
 ) -> Float[Array, "batch time vocab"]:
     """Computes next-token logits under θ₀+Δ.
 
     Args:
         model: θ₀.
         tokens: ids of shape [batch, time], or padded `Tokens` of that shape.
-        fast_weights: Δ, shared by all rows. None is no change.
+        fast_weights: Δ, shared by all rows, or from `open_gate` for these rows. None is no change.
 
     Returns:
         Logits of shape [batch, time, vocab], in at least float32.

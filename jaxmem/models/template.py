@@ -47,6 +47,10 @@ class Template(struct.PyTreeNode):
             parts += [piece] if value is None else [value, piece]
         return join(*parts)
 
+    def tokens_before(self, slot: str) -> int:
+        """In what `fill` gives, if the slots before this one are empty."""
+        return sum(piece.width for piece in self.pieces[: self.slots.index(slot)])
+
     def encode(self, tokenizer: Tokenizer, slot: str, text: str) -> list[int]:
         return tokenizer.encode(" " * (slot in self.spaced) + text)
 
@@ -82,7 +86,7 @@ def compile_prompt(prompt: Prompt, tokenizer: Tokenizer, slots: Collection[str])
     return Template(head, tuple(pieces), tuple(names), spaced)
 
 
-def filled(text: str, **slots: str) -> str:
+def filled(text: str, /, **slots: str) -> str:
     """In one pass, so that a value which looks like a slot stays as it is."""
     return _SLOT.sub(lambda match: slots.get(match[1], match[0]), text)
 

@@ -12,6 +12,7 @@ from jaxmem.data.retrieval import Index, Ranker
 from jaxmem.envs.base import Environment
 from jaxmem.envs.stream import Stream, StreamShape
 from jaxmem.errors import require, require_positive, unknown
+from jaxmem.memory.gated import Gated
 from jaxmem.memory.graft import Graft
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.rule import WriteRule
@@ -23,7 +24,7 @@ from jaxmem.rollout.managing import NoteEditConfig
 from jaxmem.rollout.prompts import CHAT, Prompts
 from jaxmem.sampling.sampler import GREEDY, Sampler
 
-RuleName = Literal["graft", "ridge", "sgd"]
+RuleName = Literal["gated", "graft", "ridge", "sgd"]
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ class AgentSettings:
     episode_batch: int = 1
     """Episodes that a row of the mesh reads together, each with its own Δ."""
     extraction: Extraction = field(default_factory=Extraction)
-    rule: RuleName = "graft"
+    rule: RuleName = "gated"
     """The write rule of `weights` and `hybrid`."""
+    gated: Gated = field(default_factory=Gated)
     graft: Graft = field(default_factory=Graft)
     ridge: Ridge = field(default_factory=Ridge)
     sgd: Sgd = field(default_factory=Sgd)
@@ -87,7 +89,7 @@ class AgentSettings:
         )
 
     @property
-    def write_rule(self) -> Graft | Ridge | Sgd:
+    def write_rule(self) -> Gated | Graft | Ridge | Sgd:
         """The settings that `rule` names."""
         return getattr(self, self.rule)
 
@@ -223,7 +225,7 @@ def check_rules(agents: Sequence[Agent], settings: AgentSettings) -> None:
             not (rules and rule.learned) or rule in rules,
             f"No chosen agent would use {name}.learned. Run weights or hybrid with rule={name}.",
         )
-        if Graft() in rules and rule not in rules and rule != type(rule)():
+        if Gated() in rules and rule not in rules and rule != type(rule)():
             logging.getLogger(__name__).warning("The %s settings need rule=%s.", name, name)
 
 

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from jaxmem.batching import take
 from jaxmem.errors import require_positive
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.fast_weights import Delta
 from jaxmem.models.template import Template
 from jaxmem.rollout.extraction import Action
 from jaxmem.sampling.constraints import StopAt
@@ -56,7 +56,7 @@ class TextPrompt(NamedTuple):
 def compose(
     composer: TextPrompt,
     model: Decoder,
-    fast_weights: FastWeights,
+    fast_weights: Delta,
     key: Array,
     max_tokens: int,
     sampler: Sampler,

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from jaxtyping import Array, Bool, Int
 
 from jaxmem.batching import run_if, select, take
 from jaxmem.envs.base import Cue, Observation, Spans
-from jaxmem.envs.stream import Exchange
+from jaxmem.envs.stream import Chunk, Exchange
+from jaxmem.memory.bank import Bank, open_gate
 from jaxmem.memory.rows import Pairs, WriteBatch, make_lesson, text_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport, write
-from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.fast_weights import Delta
 from jaxmem.rollout.agents import Agent, DecodeConfig, ReadConfig
 from jaxmem.rollout.composing import compose
 from jaxmem.rollout.extraction import Action, extract, with_newest
@@ -62,6 +64,8 @@ class Step(NamedTuple):
     edit: Action | None = None
     edits: Edits | None = None
     valid: Bool[Array, "edits"] | None = None
+    question: Tokens | None = None
+    """What opened the gate for the action."""
 
 
 class Trajectory(NamedTuple):
@@ -74,6 +78,8 @@ class Trajectory(NamedTuple):
     """What the answers' prompts follow."""
     target: Action | None = None
     """The right answers, as if they had been sampled, for an objective on their likelihood."""
+    questions: Tokens | None = None
+    """What opened the gate for the answers."""
 
 
 def start(
@@ -84,7 +90,7 @@ def start(
     task: Tokens | None = None,
     turns: int | None = None,
 ) -> State:
-    """An empty context and Δ = 0. Only the shapes of `segment` are used.
+    """An empty context and Δ = 0. A bank has room for all that `segment` can write.
 
     Args:
         turns: the most actions. The default is one for each cue of the segment.
@@ -93,7 +99,7 @@ def start(
         turns = len(segment.turn) if isinstance(segment, Cue) else 0
     environment, actions = reading.environment.reset(), Tokens.empty(turns, reading.acting.tokens)
     _, seen = jax.eval_shape(reading.environment.step, environment, take(segment, 0), actions)
-    return State(
+    state = State(
         environment=environment,
         task=Tokens.empty(0) if task is None else task,
         context=jax.tree.map(jnp.zeros_like, seen.spans),
@@ -103,15 +109,40 @@ def start(
         actions=actions,
         notebook=Notebook.empty(reading.managing) if reading.managing else None,
     )
+    return make_room(reading, state, segment)
+
+
+def room_for(reading: ReadConfig, ready: Pairs | None, steps: int) -> tuple[int, int]:
+    """The most pairs and answer tokens that are written: those of `ready`, or else by `steps`."""
+    if ready is None:  # answers are copied from the context, though they may overlap
+        each = reading.extraction.pairs if reading.extraction else 1
+        return steps * reading.shape.spans * each, steps * 2 * reading.shape.context_budget
+    mask = ready.answers.mask
+    known = np.ones(mask.shape, bool) if isinstance(mask, jax.core.Tracer) else np.asarray(mask)
+    pairs = int(known.any(-1).sum())
+    return pairs, pairs + int(known.sum())
+
+
+def make_room(reading: ReadConfig, state: State, segment: Any) -> State:
+    """Grows a bank before a scan, within which no shape can change."""
+    steps, held = len(jax.tree.leaves(segment)[0]), state.context.pairs
+    room = room_for(reading, None, steps)
+    if isinstance(segment, Chunk) and segment.pairs is not None and held is not None:
+        new, old = room_for(reading, segment.pairs, steps), room_for(reading, held, 1)
+        room = new[0] + old[0], new[1] + old[1]
+    elif held is not None:  # the environment makes pairs
+        room = steps * held.sources.size, steps * (held.sources.size + held.answers.mask.size)
+    return state._replace(memory=state.memory.with_room(*room))
 
 
 def step(reading: ReadConfig, params: Params, state: State, inputs: Any) -> tuple[State, Step]:
     """Act and observe. If the context would overflow, consolidate it and clear it."""
-    action = None
+    action, question = None, None
     if isinstance(inputs, Cue):
-        state, action = _act(reading, params, state, inputs)
+        (state, action), question = _act(reading, params, state, inputs), inputs.text
     elif isinstance(inputs, Exchange):
-        action, inputs = _reply(reading, params, state, inputs), inputs.heard
+        action = _reply(reading, params, state, inputs)
+        question, inputs = inputs.newest, inputs.heard
     environment, seen = reading.environment.step(state.environment, inputs, state.actions)
     if isinstance(inputs, Cue) and reading.shape.spans == 1:
         state, seen = _as_one_span(state, seen)
@@ -122,7 +153,9 @@ def step(reading: ReadConfig, params: Params, state: State, inputs: Any) -> tupl
         state, record = _consolidate(reading, params, state, triggered)
         kept = state.context.where(~triggered)
         context, _ = _admit(kept, seen.spans, reading.shape.context_budget)
-    return state._replace(environment=environment, context=context), record._replace(action=action)
+    gated = reading.acting.under_fast_weights and isinstance(state.memory.fast_weights, Bank)
+    record = record._replace(action=action, question=take(question, None) if gated else None)
+    return state._replace(environment=environment, context=context), record
 
 
 def _consolidate(
@@ -173,6 +206,7 @@ def _act(reading: ReadConfig, params: Params, state: State, cue: Cue) -> tuple[S
             params,
             state,
             cue.turn,
+            cue.text,
             notes=_in_view(reading, params, state),
             actions=join(state.actions, params.newline).where(taken).flatten(),
             task=cue.text,
@@ -187,16 +221,22 @@ def _reply(reading: ReadConfig, params: Params, state: State, exchange: Exchange
     def sample(state: State) -> Action:
         notes = join(exchange.evidence, _in_view(reading, params, state))
         slots = {"brief": exchange.brief, "notes": notes, "newest": exchange.newest}
-        return _sample_action(reading, params, state, exchange.turn, **slots)[1]
+        return _sample_action(reading, params, state, exchange.turn, exchange.newest, **slots)[1]
 
     return run_if(exchange.brief.length > 0, sample, state)
 
 
 def _sample_action(
-    reading: ReadConfig, params: Params, state: State, turn: Array, **slots: Tokens
+    reading: ReadConfig,
+    params: Params,
+    state: State,
+    turn: Array,
+    question: Tokens,
+    **slots: Tokens,
 ) -> tuple[Tokens, Action]:
     acting, key = reading.acting, jax.random.fold_in(jax.random.fold_in(state.key, 2), turn)
     delta = state.memory.fast_weights if acting.under_fast_weights else {}
+    delta = open_gate(params.model, delta, take(question, None))
     return compose(params.actor, params.model, delta, key, acting.tokens, acting.sampler, **slots)
 
 
@@ -216,7 +256,7 @@ def _summarise(reading: ReadConfig, params: Params, state: State) -> tuple[Token
     return compose(
         params.summariser,
         params.model,
-        state.memory.fast_weights,
+        open_gate(params.model, state.memory.fast_weights, None),
         jax.random.fold_in(jax.random.fold_in(state.key, 3), state.context.numbers[0]),
         reading.summary.tokens,
         reading.summary.sampler,
@@ -247,7 +287,7 @@ def _extract(reading: ReadConfig, params: Params, state: State) -> tuple[Pairs, 
         reading.extraction,
         params.extractor,
         params.model,
-        state.memory.fast_weights,
+        open_gate(params.model, state.memory.fast_weights, None),
         context,
         task=state.task,
         earlier=state.earlier,
@@ -277,15 +317,17 @@ def _admit(context: Spans, new: Spans, budget: int) -> tuple[Spans, Bool[Array, 
     return kept, (both.real & ~fits).any()
 
 
-@partial(jax.jit, static_argnames="reading")
 def read(reading: ReadConfig, params: Params, state: State, segment: Any) -> tuple[State, Step]:
     """Scans one segment of the input. Call it again with the new state to continue.
 
     Each step acts and observes. When the context would overflow, the agent consolidates it
     (extracts, summarises or writes to Δ) and clears it, or else drops its oldest text.
 
+    A bank first grows to hold the segment. Under `jit` or `vmap` its use is unknown, so there call
+    `make_room` beforehand: a write that finds no room is rejected.
+
     Args:
-        reading: the agent's `reading`. It is static under `jit`.
+        reading: the agent's `reading`.
         params: θ₀, the prompts and the rule's parameters, as in `TextAgent.params`.
         state: from `start`, or from the previous segment.
         segment: the environment's inputs with a leading axis of steps, as from `stream_segments`.
@@ -293,6 +335,11 @@ def read(reading: ReadConfig, params: Params, state: State, segment: Any) -> tup
     Returns:
         The new state, and a `Step` whose arrays have a leading axis of steps.
     """
+    return scan(reading, params, make_room(reading, state, segment), segment)
+
+
+@partial(jax.jit, static_argnames="reading")
+def scan(reading: ReadConfig, params: Params, state: State, segment: Any) -> tuple[State, Step]:
     return jax.lax.scan(partial(step, reading, params), state, segment)
 
 
@@ -338,7 +385,7 @@ def answer(
 def _answer(
     config: DecodeConfig,
     params: Params,
-    delta: FastWeights,
+    fast_weights: Bank | Delta,
     key: Array,
     prefix: Tokens,
     questions: Tokens,
@@ -353,6 +400,7 @@ def _answer(
     if config.flow:
         guide = Guide(asking(params.posterior), config.flow)
         prompts = asking(Tokens.empty(params.posterior.width))
+    delta = open_gate(params.model, fast_weights, questions)
     numbers = jnp.arange(len(prompts.ids)) if numbers is None else numbers
     generation = generate(
         params.model,
@@ -398,6 +446,7 @@ def rollout(
             f"{agent.name} retrieves on the host: call `read`, retrieve, and `answer`."
         )
     state = start(agent.reading, params, segment, key, task)
-    state, steps = read(agent.reading, params, state, segment)
+    state, steps = scan(agent.reading, params, state, segment)
     answers = answer(agent, params, state, questions)
-    return state, Trajectory(steps, answers, answer_prefix(agent, params, state))
+    prefix = answer_prefix(agent, params, state)
+    return state, Trajectory(steps, answers, prefix, questions=questions)

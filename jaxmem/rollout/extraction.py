@@ -6,19 +6,23 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
-from jaxmem.batching import map_batches
+from jaxmem.batching import map_batches, take
 from jaxmem.envs.base import Spans
 from jaxmem.errors import require, require_positive
 from jaxmem.memory.rows import Pairs, same_rows
+from jaxmem.models.adapter import Factors, with_factors
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.fast_weights import Delta
 from jaxmem.models.template import Template
 from jaxmem.rollout.grammar import PairGrammar
 from jaxmem.sampling.decode import Generation, generate, prefill
 from jaxmem.sampling.sampler import GREEDY, Sampler
+from jaxmem.settings import Location
 from jaxmem.tokens import Tokens, join
+
+AUTO = Location("auto")
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,10 @@ class Extraction:
     tokens: int = 112
     """The most that they take together. A pair that is cut off is dropped."""
     question_tokens: int = 24
-    answer_tokens: int = 12
-    """At these limits the decoder is forced to close the question or the answer."""
+    answer_tokens: int = 24
+    """At these limits the decoder must close the question, or the answer after a whole word."""
+    adapter: Location = AUTO
+    """A LoRA for extraction, from `jaxmem train`. `auto` is the bundled one, where it applies."""
     batch: int = 32
     """Spans that are decoded together."""
     sampler: Sampler = GREEDY
@@ -55,10 +61,20 @@ class Extraction:
 
 
 class Extractor(NamedTuple):
-    """The compiled prompt and the grammar of extraction."""
+    """The compiled prompt and the grammar of extraction, with any LoRA that was trained for it."""
 
     template: Template
     grammar: PairGrammar
+    adapter: Factors
+    stamp: Bool[Array, "3 vocab"]
+    """The tokens that open a span's date, that close it, and that end a line."""
+
+    def undated(self, spans: Tokens) -> Tokens:
+        """Without their first line, if it is a date: when a thing was said is not when it was."""
+        opens, closes, breaks = self.stamp[:, spans.ids] & spans.mask
+        first_line = (breaks.cumsum(-1) - breaks) == 0
+        closed = (first_line & breaks & (closes | jnp.roll(closes, 1, -1))).any(-1)
+        return Tokens(spans.ids, spans.mask & ~(first_line & (opens[:, 0] & closed)[:, None]))
 
 
 class Action(NamedTuple):
@@ -72,7 +88,7 @@ def extract(
     settings: Extraction,
     extractor: Extractor,
     model: Decoder,
-    fast_weights: FastWeights,
+    fast_weights: Delta,
     spans: Spans,
     *,
     task: Tokens,
@@ -80,7 +96,8 @@ def extract(
     key: Array,
 ) -> tuple[Pairs, Action]:
     """Pairs of shape [spans, settings.pairs]. A span's number seeds its sample."""
-    template, grammar = extractor
+    template, grammar = extractor.template, extractor.grammar
+    model = with_factors(model, extractor.adapter)
     delta = fast_weights if settings.under_fast_weights else {}
     decode = partial(
         generate,
@@ -97,8 +114,13 @@ def extract(
         return decode(prompts, jax.vmap(partial(jax.random.fold_in, key))(numbers))
 
     shown = task if settings.question_aware else None
-    prompts = template.fill(task=shown, earlier=earlier, span=spans.tokens).where(spans.real)
-    generation = map_batches(decode_batch, (prompts, spans.numbers), spans.real, settings.batch)
+    text = extractor.undated(spans.tokens)
+    prompts = template.fill(task=shown, earlier=earlier, span=text).where(spans.real)
+    # A batch runs until its last row ends, so spans of like length go together.
+    order = jnp.argsort(-prompts.length)
+    rows = take((prompts, spans.numbers), order)
+    generation = map_batches(decode_batch, rows, spans.real[order], settings.batch)
+    generation = take(generation, jnp.argsort(order))
     questions, answers = jax.vmap(grammar.parse)(generation.tokens)
     pairs = Pairs(questions, answers, jnp.repeat(spans.numbers[:, None], grammar.pairs, 1))
     # A small model that runs out of facts asks again, and its first answer is its best.

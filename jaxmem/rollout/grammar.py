@@ -7,7 +7,9 @@ ask about it; if it asks first, it often asks what the text does not say. The da
 the space before a number from joining the line break in one token, which no answer could start in.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,27 +19,11 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmem.errors import require
 from jaxmem.models.tokenizer import Tokenizer
-from jaxmem.sampling.constraints import token_set
+from jaxmem.rollout.copying import Copying, WordBounds
+from jaxmem.sampling.constraints import spelled_like, token_set
 from jaxmem.tokens import Tokens
 
 DASH, ANSWER, QUESTION, BETWEEN = range(4)
-_UNSPACED_SCRIPTS = "\u0e00"  # from Thai on, a word may start at any token
-
-
-class Copying(NamedTuple):
-    """The state of the copy constraint: which spans of the prompt the answer can still match."""
-
-    ids: Int[Array, "time"]
-    copyable: Bool[Array, "time"]
-    starts: Bool[Array, "time"]
-    """A word starts here, and no earlier answer did."""
-    ends: Bool[Array, "time"]
-    """A word ends here."""
-    matches: Bool[Array, "time"]
-    """The answer so far is the text up to and including this token."""
-
-    def candidates(self, length: Int[Array, ""]) -> Bool[Array, "time"]:
-        return jnp.where(length == 0, self.starts, jnp.roll(self.matches, 1) & self.copyable)
 
 
 class GrammarState(NamedTuple):
@@ -57,16 +43,14 @@ class PairGrammar(struct.PyTreeNode):
     text: Array
     """Ordinary tokens without a line break or a bar."""
     spaced: Array
-    blank: Array
-    starts_word: Array
-    inside_word: Array
-    opens: Array
-    """Brackets and the like, after which a word starts without a space."""
+    bounds: WordBounds
     has_mark: Array
     closes_question: Array
     closes_line: Array
     """Some tokenizers have one token for a question mark and its line break."""
     stops: Array
+    example_names: Int[Array, "names 2"]
+    """The first token of each name in the prompt's examples, with a space and without."""
     space: Int[Array, ""]
     dash: Int[Array, ""]
     bar: Int[Array, ""]
@@ -77,13 +61,7 @@ class PairGrammar(struct.PyTreeNode):
     answer_tokens: int = struct.field(pytree_node=False)
 
     def start(self, prompt: Tokens) -> GrammarState:
-        # The padding at the end keeps a match from rolling over to the start.
-        ids, mask = (jnp.pad(x, (0, 1)) for x in prompt.pack())
-        ids = jnp.where(self.opens[ids], self.space, ids)
-        copyable, blank = mask & self.text[ids], self.blank[ids]
-        continued = jnp.roll(copyable & self.inside_word[ids], -1)
-        starts = copyable & self.starts_word[ids] & (~blank | continued)
-        copying = Copying(ids, copyable, starts, ~blank & ~continued, jnp.zeros_like(mask))
+        copying = Copying.start(self.bounds, self.text, prompt, self.answer_tokens)
         return GrammarState(jnp.int32(0), jnp.int32(DASH), jnp.int32(0), jnp.array(False), copying)
 
     def allowed(self, at: GrammarState) -> Bool[Array, "vocab"]:
@@ -91,19 +69,22 @@ class PairGrammar(struct.PyTreeNode):
             return jnp.arange(len(self.text)) == token
 
         copying = at.copying
-        candidates = copying.candidates(at.length) & (at.length < self.answer_tokens)
+        candidates = copying.candidates(at.length, self.answer_tokens)
         copies = jnp.zeros_like(self.text).at[copying.ids].max(candidates)
-        may_close = (copying.matches & copying.ends).any() | ~candidates.any()
-        answer = copies | only(self.bar) & may_close
+        copies |= only(self.space) & (at.length == 0) & copying.opens.any()
+        answer = copies | only(self.bar) & (copying.at_word_end | ~copies.any())
 
+        # A small model takes its examples' people for those of the text.
+        absent = ~(self.example_names[..., None] == copying.ids).any((1, 2))
+        borrowed = jnp.zeros_like(self.text).at[self.example_names[:, 0]].max(absent)
         # A question starts with no space and an answer with one, as when the question is asked.
-        words = self.text & ~self.has_mark
+        words = self.text & ~self.has_mark & ~borrowed
         question = jnp.select(
             [at.length == 0, at.length == self.question_tokens - 1],
-            [words & ~self.spaced & ~self.blank, only(self.mark)],
+            [words & ~self.spaced & ~self.bounds.blank, only(self.mark)],
             words | self.closes_question | self.closes_line,
         )
-        dash = only(self.dash) & copying.starts.any() | self.stops
+        dash = only(self.dash) & ~copying.exhausted | self.stops
         return jax.lax.select_n(at.part, dash, answer, question, only(self.newline) | self.stops)
 
     def advance(self, at: GrammarState, token: Int[Array, ""]) -> GrammarState:
@@ -113,9 +94,13 @@ class PairGrammar(struct.PyTreeNode):
         part = jnp.where(next_pair, DASH, at.part + ((at.part == DASH) | answered | asked))
 
         old = at.copying
+        unused = ~(answered & jnp.roll(old.matches, 1 - at.length))
+        matches = old.candidates(at.length, self.answer_tokens) & (old.ids == token)
+        matches |= old.opens & (at.length == 0) & (token == self.space)
         copying = old._replace(
-            starts=old.starts & ~(answered & jnp.roll(old.matches, 1 - at.length)),
-            matches=old.candidates(at.length) & (old.ids == token) & (at.part == ANSWER),
+            starts=old.starts & unused,
+            opens=old.opens & unused,
+            matches=matches & (at.part == ANSWER),
         )
         length = jnp.where(part == at.part, at.length + 1, 0)
         return GrammarState(
@@ -144,10 +129,16 @@ class PairGrammar(struct.PyTreeNode):
 
 
 def pair_grammar(
-    tokenizer: Tokenizer, vocab_size: int, *, pairs: int, question_tokens: int, answer_tokens: int
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    *,
+    pairs: int,
+    question_tokens: int,
+    answer_tokens: int,
+    examples: Iterable[str] = (),
 ) -> PairGrammar:
-    def spelled(test: Callable[[str], object]) -> Array:
-        return token_set((t for t, text in tokenizer.spellings.items() if test(text)), vocab_size)
+    """`examples` are the prompt's worked replies, whose names a question must not borrow."""
+    spelled = partial(spelled_like, tokenizer, vocab_size)
 
     def single(character: str) -> Array:
         ids = tokenizer.encode(character)
@@ -158,17 +149,20 @@ def pair_grammar(
         return jnp.int32(ids[0])
 
     text = spelled(lambda s: s and not set(s) & set("\n\r|"))
+    questions = " ".join(re.findall(r"\|\S*(.*)", "\n".join(examples)))
+    names = sorted(set(re.findall(r" ([A-Z][a-z]+)", questions)))
+    firsts = [[tokenizer.encode(space + name)[0] for space in (" ", "")] for name in names]
+    # Where a name has no token of its own, its first would stand for many other words.
+    firsts = [pair for pair in firsts if len(tokenizer.spellings.get(pair[0], "")) > 2]
     return PairGrammar(
         text=text,
         spaced=spelled(lambda s: s.startswith(" ")),
-        blank=spelled(str.isspace),
-        starts_word=spelled(lambda s: s.startswith(" ") or s >= _UNSPACED_SCRIPTS),
-        inside_word=spelled(lambda s: s[:1].isalnum() and s < _UNSPACED_SCRIPTS),
-        opens=spelled(lambda s: s in ("[", " [", " (", ' "', " “")),
+        bounds=WordBounds.of(tokenizer, vocab_size),
         has_mark=spelled(lambda s: "?" in s or "？" in s),
         closes_question=text & spelled(lambda s: s.endswith(("?", "？", '?"'))),
         closes_line=spelled(lambda s: s in ("?\n", "？\n")),
         stops=token_set(tokenizer.stop_tokens, vocab_size),
+        example_names=jnp.array(firsts, jnp.int32).reshape(-1, 2),
         space=single(" "),
         dash=single("-"),
         bar=single("|"),

@@ -13,6 +13,7 @@ from jaxmem.data.cache import cache_folder
 from jaxmem.data.files import digest, exclusively
 from jaxmem.data.generic import generic_pairs
 from jaxmem.errors import InputError, require
+from jaxmem.memory.gated import Gated
 from jaxmem.memory.graft import Graft
 from jaxmem.memory.learned import save_params
 from jaxmem.memory.ridge import Ridge
@@ -25,13 +26,13 @@ from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.rollout.composing import TextPrompt
 from jaxmem.rollout.extraction import Extractor
-from jaxmem.rollout.grammar import pair_grammar
+from jaxmem.rollout.extractors import make_extractor
 from jaxmem.rollout.managing import Manager, make_manager
 from jaxmem.sampling.constraints import StopAt, token_set
 from jaxmem.settings import Location, flatten
 from jaxmem.tokens import Tokens
 
-_OURS = (Graft, Ridge, Sgd)  # a subclass may have other parameters
+_OURS = (Gated, Graft, Ridge, Sgd)  # a subclass may have other parameters
 
 
 class Params(NamedTuple):
@@ -84,15 +85,7 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
 
     extractor = None
     if settings := agent.reading.extraction:
-        grammar = pair_grammar(
-            tokenizer,
-            vocab_size,
-            pairs=settings.pairs,
-            question_tokens=settings.question_tokens,
-            answer_tokens=settings.answer_tokens,
-        )
-        slots = ["task", "earlier", "span"]
-        extractor = Extractor(compile_prompt(agent.prompts.extract, tokenizer, slots), grammar)
+        extractor = make_extractor(settings, agent.prompts.extract, model, tokenizer)
 
     rule_params = None
     if rule is not None:
@@ -127,7 +120,7 @@ def prepare_once(
 ) -> Params:
     """`prepare`, through the cache. `fingerprint` stands for the model's weights."""
     rule, key = agent.reading.rule, seed_key(seed)
-    if not isinstance(rule, Graft | Ridge | Sgd) or type(rule) not in _OURS or rule.learned:
+    if not isinstance(rule, Gated | Graft | Ridge | Sgd) or type(rule) not in _OURS or rule.learned:
         return prepare(agent, model, tokenizer, key)
     made_by = __version__, generic_pairs(), flatten(agent.prompts.recall)
     name = digest(fingerprint, model.embedding[...].dtype.name, flatten(rule), seed, made_by)

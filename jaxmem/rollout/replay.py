@@ -11,13 +11,15 @@ import jax
 from jaxtyping import Array, Bool, Float
 
 from jaxmem.batching import map_batches, run_if, take
+from jaxmem.memory.bank import Bank, open_gate
 from jaxmem.memory.rule import MemoryState, write
 from jaxmem.memory.unrolling import EXACT, Unrolling
+from jaxmem.models.adapter import Factors, with_factors
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.forward import forward
 from jaxmem.rollout.agents import Agent
-from jaxmem.rollout.episode import Step, Trajectory, lesson_of
+from jaxmem.rollout.episode import Step, Trajectory, lesson_of, room_for
 from jaxmem.rollout.extraction import Action
 from jaxmem.rollout.params import Params
 from jaxmem.sampling.constraints import Constraint
@@ -52,8 +54,9 @@ class _Setting(NamedTuple):
     head: Tokens
     constraint: Constraint
     sampler: Sampler
-    fast_weights: FastWeights
+    fast_weights: FastWeights | Bank
     batch: int = 1
+    adapter: Factors | None = None
 
 
 def actions_of(trajectory: Trajectory) -> dict[str, Action]:
@@ -69,7 +72,7 @@ def actions_of(trajectory: Trajectory) -> dict[str, Action]:
 
 
 def _settings(
-    agent: Agent, params: Params, delta: FastWeights, prefix: Tokens
+    agent: Agent, params: Params, delta: FastWeights | Bank, prefix: Tokens
 ) -> dict[str, _Setting]:
     reading, acting, answering = agent.reading, agent.reading.acting, agent.answering
     actor, summariser = params.actor, params.summariser
@@ -87,47 +90,53 @@ def _settings(
         head = summariser.template.head
         settings["summary"] = _Setting(head, summariser.constraint, summary.sampler, delta)
     if (extraction := reading.extraction) and params.extractor:
-        (template, grammar), under = (
-            params.extractor,
-            delta if extraction.under_fast_weights else {},
-        )
+        template, grammar, adapter, _ = params.extractor
+        under = delta if extraction.under_fast_weights else {}
         settings["extraction"] = _Setting(
-            template.head, grammar, extraction.sampler, under, extraction.batch
+            template.head, grammar, extraction.sampler, under, extraction.batch, adapter
         )
     return settings
 
 
 def _replay_action(
-    model: Decoder, reference: Decoder | None, remat: bool, setting: _Setting, action: Action
+    model: Decoder,
+    reference: Decoder | None,
+    remat: bool,
+    setting: _Setting,
+    action: Action,
+    questions: Tokens | None,
 ) -> Replayed:
     chosen = action.generation.chosen
 
-    def scorer(model: Decoder, delta: FastWeights) -> Callable[..., Scores]:
+    def scorer(model: Decoder, fast_weights: FastWeights | Bank) -> Callable[..., Scores]:
+        model = with_factors(model, setting.adapter or {})
+        head, unasked = take(setting.head, None), open_gate(model, fast_weights, None)
         return partial(
             score,
             model,
             constraint=setting.constraint,
             sampler=setting.sampler,
-            fast_weights=delta,
-            prefix=forward(model, take(setting.head, None), delta, remat=remat).cache,
+            prefix=forward(model, head, unasked, remat=remat).cache,
             remat=remat,
         )
 
-    def scores(action: Action) -> list[Scores]:
+    def scores(asked: tuple[Action, Tokens | None]) -> list[Scores]:
         # The two passes go side by side, so that XLA runs the layers that they share once.
-        scorers = [scorer(model, setting.fast_weights)]
-        if reference is not None:
-            scorers.append(scorer(reference, jax.lax.stop_gradient(setting.fast_weights)))
+        now = scorer(model, setting.fast_weights)
+        fixed = jax.lax.stop_gradient(setting.fast_weights)
+        then = None if reference is None else scorer(reference, fixed)
 
-        def of(rows: Action) -> list[Scores]:
-            return [under(*rows) for under in scorers]
+        def of(rows: tuple[Action, Tokens | None]) -> list[Scores]:
+            delta = open_gate(model, setting.fast_weights, rows[1])
+            constant = [then(*rows[0], fast_weights=jax.lax.stop_gradient(delta))] if then else []
+            return [now(*rows[0], fast_weights=delta), *constant]
 
         if len(chosen) <= setting.batch:
-            return of(action)
-        return map_batches(of, action, chosen.any(1), setting.batch)
+            return of(asked)
+        return map_batches(of, asked, chosen.any(1), setting.batch)
 
     # What a `cond` keeps for the backward pass is copied out of it, with its slices of θ₀.
-    each = run_if(chosen.any(), jax.checkpoint(scores) if remat else scores, action)
+    each = run_if(chosen.any(), jax.checkpoint(scores) if remat else scores, (action, questions))
     now, constant = each[0], jax.lax.stop_gradient(each[-1].log_probs)
     sampled = action.generation.log_probs
     return Replayed(chosen, sampled, now.log_probs, constant, now.entropies, now.states)
@@ -156,20 +165,29 @@ def replay(
     wanted.append(TARGET)
     replay_action = partial(_replay_action, params.model, reference, remat)
 
-    def replayed(memory: MemoryState, actions: dict[str, Action]) -> dict[str, Replayed]:
+    def replayed(
+        memory: MemoryState, actions: dict[str, Action], questions: dict[str, Tokens | None]
+    ) -> dict[str, Replayed]:
         settings = _settings(agent, params, memory.fast_weights, trajectory.prefix)
         return {
-            kind: replay_action(settings[kind], actions[kind]) for kind in wanted if kind in actions
+            kind: replay_action(settings[kind], actions[kind], questions.get(kind))
+            for kind in wanted
+            if kind in actions
         }
 
     def step(memory: MemoryState, record: Step) -> tuple[MemoryState, dict[str, Replayed]]:
-        scored = replayed(memory, actions_of(trajectory._replace(steps=record, answers=None)))
+        actions = actions_of(trajectory._replace(steps=record, answers=None))
+        scored = replayed(memory, actions, {"action": record.question})
         if rule is not None:
             lesson = lesson_of(writer, record)
             memory, _ = write(rule, writer.model, writer.rule, memory, lesson, unrolling)
         return memory, scored
 
     empty = rule.init(writer.model, writer.rule) if rule else MemoryState({})
-    memory, of_steps = unrolling.scan(step, empty, trajectory.steps)
+    steps = trajectory.steps
+    ready = steps.pairs if steps.extraction is None else None
+    empty = empty.with_room(*room_for(agent.reading, ready, len(steps.triggered)))
+    memory, of_steps = unrolling.scan(step, empty, steps)
     last = {"answer": trajectory.answers, TARGET: trajectory.target}
-    return of_steps | replayed(memory, {name: x for name, x in last.items() if x is not None})
+    asked = {name: x for name, x in last.items() if x is not None}
+    return of_steps | replayed(memory, asked, dict.fromkeys(asked, trajectory.questions))

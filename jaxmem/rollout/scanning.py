@@ -88,7 +88,8 @@ def run_scans(
         # An episode that has ended runs its last segment again, and the result is dropped.
         segments = [s.segments[min(done(n), len(s.segments) - 1)] for n, s in enumerate(scans)]
         inputs = [
-            (progress.state, segment) for progress, segment in zip(now, segments, strict=True)
+            (episode.make_room(reading, progress.state, segment), segment)
+            for progress, segment in zip(now, segments, strict=True)
         ]
         results = jax.block_until_ready(_advance(reading, params, inputs, size))
         share = (time.monotonic() - began) / len(going)
@@ -102,7 +103,7 @@ def run_scans(
 
 
 def not_begun(params: Params, scan: Scan) -> Progress:
-    _, shapes = episode.read.eval_shape(scan.reading, params, scan.start, scan.segments[0])
+    _, shapes = episode.scan.eval_shape(scan.reading, params, scan.start, scan.segments[0])
     no_steps = jax.tree.map(lambda x: np.zeros((0, *x.shape[1:]), x.dtype), shapes)
     return Progress(scan.start, no_steps, np.zeros((), np.float32))
 
@@ -118,9 +119,9 @@ def _advance(
     reading: ReadConfig, params: Params, inputs: list[tuple[State, Any]], size: int
 ) -> list[tuple[State, Step]]:
     if (mesh := mesh_of(params.model)) is None and size == 1:
-        return [episode.read(reading, params, *inputs[0])]
+        return [episode.scan(reading, params, *inputs[0])]
     full = inputs + inputs[:1] * (filling(mesh, size) - len(inputs))  # one shape to compile
-    states, segments = jax.tree.map(lambda *xs: jnp.stack(_widened(xs, 0)), *full)
+    states, segments = stacked(full)
     states, steps = read_group(reading, mesh, params, states, segments)
     leaves, structure = jax.tree.flatten((off_the_mesh(states), jax.device_get(steps)))
     return [jax.tree.unflatten(structure, each) for each in zip(*leaves, strict=True)][
@@ -132,7 +133,12 @@ def _advance(
 def read_group(
     reading: ReadConfig, mesh: Mesh | None, params: Params, states: State, segments: Any
 ) -> tuple[State, Step]:
-    return over_mesh(partial(episode.read, reading), mesh, params, states, segments)
+    return over_mesh(partial(episode.scan, reading), mesh, params, states, segments)
+
+
+def stacked(trees: Sequence[Any]) -> Any:
+    """Episodes as a group, each padded to the shapes of the largest."""
+    return jax.tree.map(lambda *xs: jnp.stack(_widened(xs, 0)), *trees)
 
 
 def _appended(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -140,7 +146,7 @@ def _appended(old: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 
 def _widened(arrays: Sequence[Any], first: int) -> list[Any]:
-    """Pads the axes from `first` on: questions, cues and ready pairs differ in size."""
+    """Pads the axes from `first` on: questions, cues, ready pairs and banks differ in size."""
     largest = np.array([x.shape[first:] for x in arrays]).max(0)
 
     def padded(x: Any) -> Any:

@@ -19,11 +19,13 @@ from jaxmem.envs.host import HostEnvironment, cue_segments
 from jaxmem.envs.spans import Span, cut_spans, ready_pairs
 from jaxmem.envs.stream import StreamShape, stream_segments
 from jaxmem.errors import require
+from jaxmem.memory.bank import open_gate
 from jaxmem.memory.rows import Pairs, WriteBatch, encode_pairs, make_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.mesh import filling, rows_of
 from jaxmem.models.sharding import mesh_of, over_mesh
+from jaxmem.models.slots import OpenSlots
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout import episode
 from jaxmem.rollout.agents import Agent
@@ -81,6 +83,8 @@ class Answer(NamedTuple):
     prompt_tokens: int
     sources: Sequence[Turn] = ()
     """The turns that the evidence is from."""
+    gate_shut: bool | None = None
+    """No slot was near the question, so the reply is θ₀'s. None where it met no gate."""
 
 
 class QuestionBatch(NamedTuple):
@@ -215,6 +219,9 @@ class TextAgent:
         ids = [span.ids for span in spans]
         segments = stream_segments(ids, reading.shape, reading.segment_steps, pairs)
         state = episode.start(reading, self.params, segments[0], key, shown)
+        if pairs is not None:  # all at once, so that one size of bank is compiled
+            room = episode.room_for(reading, pairs, len(segments))
+            state = state._replace(memory=state.memory.with_room(*room))
         return Scan(reading, state, segments, spans, describe_scan(reading, spans, state), snapshot)
 
     def ready_pairs(self, notes: Iterable[Note], spans: int, per_span: int = 1) -> Pairs:
@@ -303,7 +310,7 @@ class TextAgent:
         posed = self.pose(recollection, questions, report)
         replies = self._answer(posed.state, posed.questions, posed.notes, report)
         each = zip(replies, posed.lines, posed.sources, strict=True)
-        return [Answer(text, lines, length, sources) for (text, length), lines, sources in each]
+        return [reply._replace(evidence=lines, sources=sources) for reply, lines, sources in each]
 
     def pose(
         self, recollection: ReadResult, questions: Sequence[str | Query], report: Report = silent
@@ -351,8 +358,8 @@ class TextAgent:
 
     def _answer(
         self, state: State, asked: list[list[int]], notes: list[list[int]], report: Report
-    ) -> list[tuple[str, int]]:
-        """Each reply, with the length of its prompt."""
+    ) -> list[Answer]:
+        """Each reply, without its evidence."""
         agent, params, limit = self.agent, self.params, self.params.model.config.max_positions
         longest, most_notes = (max(map(len, rows), default=0) for rows in (asked, notes))
         require(longest <= limit, f"A question of {longest} tokens is past the model's {limit}.")
@@ -372,7 +379,7 @@ class TextAgent:
             report("answering", first, len(asked))
             mine = slice(first, first + size)
             padding: list[list[int]] = [[]] * (size - len(asked[mine]))
-            prompts, generation = _answer_on(mesh)(
+            (prompts, generation), shut = _answer_on(mesh)(
                 agent,
                 params,
                 state,
@@ -380,9 +387,14 @@ class TextAgent:
                 Tokens.batch(notes[mine] + padding, room) if agent.evidence or most_notes else None,
                 first + jnp.arange(size),
             )
-            rows = zip(generation.tokens.to_lists(), prompts.to_lists(), strict=True)
-            replies += [(self.tokenizer.decode(r).strip(), shared + len(p)) for r, p in rows if p]
-        self._warn_if_too_long(max((length for _, length in replies), default=0))
+            gates = [None] * size if shut is None else shut.tolist()
+            rows = zip(generation.tokens.to_lists(), prompts.to_lists(), gates, strict=True)
+            replies += [
+                Answer(self.tokenizer.decode(reply).strip(), [], shared + len(prompt), (), gate)
+                for reply, prompt, gate in rows
+                if prompt
+            ]
+        self._warn_if_too_long(max((reply.prompt_tokens for reply in replies), default=0))
         return replies
 
     def lesson(self, pairs: Sequence[tuple[str, str]]) -> WriteBatch:
@@ -419,15 +431,27 @@ class TextAgent:
             _log.warning("A prompt of %d tokens is past this model's context of %d.", tokens, limit)
 
 
-def _answer_on(mesh: Mesh | None) -> Callable[..., Action]:
-    return partial(_answer_in_parts, mesh) if mesh else episode.answer
+def _answer_on(mesh: Mesh | None) -> Callable[..., tuple[Action, Array | None]]:
+    return partial(_answer_in_parts, mesh) if mesh else _open_and_answer
+
+
+def _open_and_answer(
+    agent: Agent, params: Params, state: State, questions: Tokens, *rows: Any
+) -> tuple[Action, Array | None]:
+    """`episode.answer`, and where the gate stayed shut."""
+    delta = open_gate(params.model, state.memory.fast_weights, questions)
+    state = state._replace(memory=MemoryState(delta))
+    shut = delta.openness == 0 if isinstance(delta, OpenSlots) else None
+    return episode.answer(agent, params, state, questions, *rows), shut
 
 
 @partial(jax.jit, static_argnames=("mesh", "agent"))
-def _answer_in_parts(mesh: Mesh, agent: Agent, params: Params, state: State, *rows: Any) -> Action:
+def _answer_in_parts(
+    mesh: Mesh, agent: Agent, params: Params, state: State, *rows: Any
+) -> tuple[Action, Array | None]:
     """Answers one episode's questions, sharded over the rows of the mesh."""
     parts = in_batches(rows, len(rows[-1]) // rows_of(mesh))
     answers = over_mesh(
-        lambda both, *part: episode.answer(agent, *both, *part), mesh, (params, state), *parts
+        lambda both, *part: _open_and_answer(agent, *both, *part), mesh, (params, state), *parts
     )
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), answers)

@@ -1,12 +1,13 @@
 """Decoding constraints: which tokens may be sampled next, and when a row is complete."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens
 
 
@@ -34,6 +35,13 @@ def token_set(ids: Iterable[int], vocab_size: int) -> Bool[Array, "vocab"]:
         A boolean array [vocab] that is true at `ids`.
     """
     return jnp.asarray(np.isin(np.arange(vocab_size), list(ids)))
+
+
+def spelled_like(
+    tokenizer: Tokenizer, vocab_size: int, test: Callable[[str], object]
+) -> Bool[Array, "vocab"]:
+    """The ordinary tokens whose text passes a test."""
+    return token_set((t for t, text in tokenizer.spellings.items() if test(text)), vocab_size)
 
 
 class StopAt(NamedTuple):

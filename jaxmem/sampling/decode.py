@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import in_any, take
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.fast_weights import Delta, in_layers
 from jaxmem.models.forward import Cache, forward
 from jaxmem.sampling.constraints import Constraint
 from jaxmem.sampling.flow import Guide, guided_token
@@ -34,7 +34,7 @@ class Policy(NamedTuple):
     """All that decides a row's next token, besides the tokens before it."""
 
     model: Decoder
-    fast_weights: FastWeights
+    fast_weights: Delta
     keys: Array
     """One for each row."""
     constraint: Constraint
@@ -100,7 +100,7 @@ def decode_step(
 
 
 @jax.jit
-def prefill(model: Decoder, prefix: Tokens, fast_weights: FastWeights | None = None) -> Cache:
+def prefill(model: Decoder, prefix: Tokens, fast_weights: Delta | None = None) -> Cache:
     """Computes the cache of a prefix that many prompts share.
 
     Args:
@@ -112,7 +112,7 @@ def prefill(model: Decoder, prefix: Tokens, fast_weights: FastWeights | None = N
         A cache of one row, for the `prefix` of `generate`.
     """
     chex.assert_rank(prefix.ids, 1)
-    return forward(model, take(prefix, None), fast_weights or {}).cache
+    return forward(model, take(prefix, None), in_layers(fast_weights or {})).cache
 
 
 @partial(jax.jit, static_argnames="max_tokens")
@@ -124,7 +124,7 @@ def generate(
     max_tokens: int,
     constraint: Constraint,
     sampler: Sampler = GREEDY,
-    fast_weights: FastWeights | None = None,
+    fast_weights: Delta | None = None,
     prefix: Cache | None = None,
     guide: Guide | None = None,
 ) -> Generation:
@@ -140,7 +140,7 @@ def generate(
         max_tokens: the most tokens to generate for a row. It is static under `jit`.
         constraint: which tokens are allowed and when a row ends, such as `StopAt`.
         sampler: how to draw among the allowed tokens.
-        fast_weights: Δ. None is no change.
+        fast_weights: Δ, or what `open_gate` makes of it for these rows. None is no change.
         prefix: the `prefill` of tokens that come before every prompt.
         guide: choose each token by its flow, in place of the sampler.
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import map_batches, take
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.fast_weights import Delta
 from jaxmem.models.forward import Cache, forward
 from jaxmem.sampling.constraints import Constraint
 from jaxmem.sampling.decode import Generation
@@ -44,7 +44,7 @@ def score(
     *,
     constraint: Constraint,
     sampler: Sampler,
-    fast_weights: FastWeights,
+    fast_weights: Delta,
     prefix: Cache | None = None,
     remat: bool = False,
 ) -> Scores:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 
 from jaxmem.models.attention import KV
 from jaxmem.models.decoder import Decoder, Run
-from jaxmem.models.fast_weights import FastWeights
+from jaxmem.models.fast_weights import Delta, in_layers
 from jaxmem.models.forward import Cache
 from jaxmem.models.layers import LayerCache
 from jaxmem.sampling.constraints import StopAt, token_set
@@ -26,7 +26,7 @@ from jaxmem.tokens import Tokens
 _CHUNK = 64
 
 
-def _empty_cache(model: Decoder, delta: FastWeights, users: int, rows: int, slots: int) -> Cache:
+def _empty_cache(model: Decoder, delta: Delta, users: int, rows: int, slots: int) -> Cache:
     def empty(run: Run) -> LayerCache:
         leading = (users, *(len(run.layers),) * (len(run.layers) > 1), rows)
         if run.params.delta_net is not None:
@@ -34,7 +34,7 @@ def _empty_cache(model: Decoder, delta: FastWeights, users: int, rows: int, slot
         shape = (*leading, model.config.kv_heads, slots, model.config.head_width)
         return KV(*(jnp.zeros(shape, model.embedding[...].dtype) for _ in KV._fields))
 
-    runs = tuple(map(empty, model.runs_for(delta)))
+    runs = tuple(map(empty, model.runs_for(in_layers(delta))))
     return Cache(runs, jnp.zeros((users, rows, slots), bool))
 
 
@@ -42,7 +42,7 @@ def _empty_cache(model: Decoder, delta: FastWeights, users: int, rows: int, slot
 def _step_of_users(
     policy: Policy, state: DecodeState, tokens: Tokens, start: Int[Array, ""]
 ) -> tuple[DecodeState, Generation]:
-    def one(delta: FastWeights, keys: Array, state: DecodeState, tokens: Tokens) -> Any:
+    def one(delta: Delta, keys: Array, state: DecodeState, tokens: Tokens) -> Any:
         return decode_step(policy._replace(fast_weights=delta, keys=keys), state, tokens, start)
 
     return jax.vmap(one)(policy.fast_weights, policy.keys, state, tokens)
@@ -50,7 +50,7 @@ def _step_of_users(
 
 def stream_tokens(
     model: Decoder,
-    fast_weights: FastWeights,
+    fast_weights: Delta,
     prompts: Sequence[Sequence[Sequence[int]]],
     seeds: np.ndarray,
     *,

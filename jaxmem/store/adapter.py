@@ -1,7 +1,10 @@
-"""Exports a memory as a PEFT adapter, optionally at a lower rank, and measures the recall lost."""
+"""Exports a memory as a PEFT adapter, and measures what that holds and what else it changes."""
 
 import json
+import logging
 import random
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,31 +12,39 @@ import jax
 import jax.numpy as jnp
 
 from jaxmem.batching import take
+from jaxmem.data.bundled import general_knowledge
 from jaxmem.data.files import require_free, write_text
-from jaxmem.data.progress import Report
+from jaxmem.data.progress import Report, within
 from jaxmem.errors import require
 from jaxmem.memory import graft
+from jaxmem.memory.bank import Bank
 from jaxmem.memory.chain import quiz
 from jaxmem.memory.factorisations import truncated
-from jaxmem.memory.rows import make_lesson
+from jaxmem.memory.objective import measure_fit, run_trunk, split_model
+from jaxmem.memory.rows import Rows, as_batch, make_lesson
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.peft import write_adapter
 from jaxmem.rollout.notes import current_notes
 from jaxmem.rollout.params import Params
+from jaxmem.sampling.decode import generate, prefill
 from jaxmem.store.entries import notes_of
 from jaxmem.store.log import Log
-from jaxmem.store.opening import LoadedModel, writer_for
-from jaxmem.store.settings import MemorySettings
+from jaxmem.store.opening import writer_for
+from jaxmem.store.replay import Replay
 from jaxmem.store.weights import pairs_of
+from jaxmem.tokens import Tokens, join
 
 FORMAT = 1
 _MARKER = "jaxmem.json"
 _SAMPLE, _QUIZ_ROWS = 256, 16
+_UNRELATED, _REPLY_TOKENS = 64, 12
+_KEPT = 0.97  # of unrelated replies: a threshold is raised until so many are unchanged
+_THRESHOLDS = (0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9)
 
 
 class Exported(NamedTuple):
-    """An exported adapter's rank, and its recall beside the memory's."""
+    """An exported adapter's rank, its recall beside the memory's, and what else it changes."""
 
     rank: int
     asked: int
@@ -42,33 +53,90 @@ class Exported(NamedTuple):
     """Of those, how many the memory answers exactly."""
     right: int
     """And how many the adapter does."""
+    unrelated: int
+    """Questions of general knowledge that were asked, on which nothing was chosen."""
+    unchanged: int
+    """Of those, how many get the model's own reply under the adapter, for its first 12 tokens."""
 
 
-def _compressed(params: Params, state: MemoryState, rank: int) -> FastWeights:
-    if isinstance(state.rule_state, graft.GraftState):
-        return graft.shrunk(params.model, params.rule, state.rule_state, rank)
-    return {site: truncated(change, rank) for site, change in state.fast_weights.items()}
+def _unchanged_replies(
+    params: Params, encode: Callable[[str], list[int]], sites: FastWeights, *, held_out: bool
+) -> Callable[[FastWeights], int]:
+    """A function that counts the general questions whose greedy reply a Δ at `sites` keeps."""
+    model, template = params.model, params.template
+    texts = [question for question, _ in general_knowledge(held_out=held_out)[:_UNRELATED]]
+    prompts = template.fill(question=Tokens.batch(list(map(encode, texts))))
+    prompts = prompts.pack(int(prompts.length.max()))
+    replies = generate(
+        model,
+        prompts,
+        jax.random.key(0),
+        max_tokens=_REPLY_TOKENS,
+        constraint=params.stop,
+        prefix=prefill(model, template.head),
+    ).tokens
+    tokens, ones = join(prompts, replies).pack(), jnp.ones(len(texts))
+    targets = jnp.arange(tokens.width) >= prompts.length[:, None]
+    batch = as_batch(Rows(tokens, targets, ones, ones), replies.ids.size)
+    hidden = jax.jit(lambda m: run_trunk(split_model(m, sites, template.head), batch))(model)
+
+    @jax.jit
+    def unchanged(params: Params, hidden: jax.Array, delta: FastWeights) -> jax.Array:
+        fit = measure_fit(split_model(params.model, sites, template.head), batch, hidden, delta)
+        differs = batch.targets.mask & ~fit.likeliest
+        return (~jnp.zeros(len(texts), bool).at[batch.rows].max(differs)).sum()
+
+    return lambda delta: int(unchanged(params, hidden, delta))
+
+
+def as_low_rank(
+    replay: Replay, log: Log, state: MemoryState, max_rank: int | None, report: Report
+) -> FastWeights:
+    """Δ as a plain LoRA. A bank has no such form, so its pairs are written again by `graft`.
+
+    Neurons that fire together disturb other answers, so those get the lowest threshold that spares
+    nearly all of a set of unrelated questions.
+    """
+    gated = isinstance(state.fast_weights, Bank)
+    if gated:
+        replay = replace(replay, settings=replace(replay.settings, rule="graft"))
+        state = replay.from_nothing(log, within("as graft", report)).state
+    delta, store = state.fast_weights, state.rule_state
+    too_large = max_rank and any(jnp.any(b, 1).sum() > max_rank for _, b in delta.values())
+    if not (gated or too_large):
+        return delta
+    if not isinstance(store, graft.GraftState):
+        return {site: truncated(change, max_rank or 0) for site, change in delta.items()}
+
+    params = writer_for(replay.base, replay.settings.agent("weights"), log.seed).params
+    neurons = max_rank if too_large else len(store.order) // 2
+    delta = graft.shrunk(params.model, params.rule, store, neurons) if too_large else delta
+    if gated:
+        unchanged = _unchanged_replies(params, replay.base.tokenizer.encode, delta, held_out=False)
+        for threshold in (x for x in _THRESHOLDS if x > params.rule.threshold):
+            report("sparing unrelated answers", 0, 1)
+            if unchanged(delta) >= _KEPT * _UNRELATED:
+                break
+            stricter = params.rule._replace(
+                threshold=jnp.full_like(params.rule.threshold, threshold)
+            )
+            delta = graft.shrunk(params.model, stricter, store, neurons)
+    return delta
 
 
 def export_adapter(
-    base: LoadedModel,
-    settings: MemorySettings,
-    log: Log,
-    state: MemoryState,
-    out: Path,
-    max_rank: int | None,
-    report: Report,
+    replay: Replay, log: Log, state: MemoryState, out: Path, max_rank: int | None, report: Report
 ) -> Exported:
     require(bool(state.fast_weights), "The memory has written no pairs, so it has no adapter.")
     report("preparing", 0, 1)
-    params, delta = writer_for(base, settings.agent("weights"), log.seed).params, state.fast_weights
-    if max_rank and any(jnp.any(b, 1).sum() > max_rank for _, b in delta.values()):
-        delta = _compressed(params, state, max_rank)
+    base, settings = replay.base, replay.settings
+    params = writer_for(base, settings.agent("weights"), log.seed).params
+    delta = as_low_rank(replay, log, state, max_rank, report)
 
     notes, sources = current_notes(notes_of(log)), [source for source, _ in log.entries()]
     asked = [note[:2] for note in random.Random(log.seed).sample(notes, min(len(notes), _SAMPLE))]
 
-    def count_right(delta: FastWeights, stage: str) -> int:
+    def count_right(delta: FastWeights | Bank, stage: str) -> int:
         right = 0
         for first in range(0, len(asked), _QUIZ_ROWS):
             report(stage, first, len(asked))
@@ -79,6 +147,15 @@ def export_adapter(
 
     before = count_right(state.fast_weights, "checking the memory")
     after = before if delta is state.fast_weights else count_right(delta, "checking the adapter")
+    report("checking unrelated answers", 0, 1)
+    unchanged = _unchanged_replies(params, base.tokenizer.encode, delta, held_out=True)(delta)
+    if unchanged < 0.9 * _UNRELATED:
+        logging.getLogger(__name__).warning(
+            "The adapter changes the replies to %d of %d unrelated questions.%s",
+            *(_UNRELATED - unchanged, _UNRELATED),
+            " The rule gated exports with more care: see `jaxmem rewrite`."
+            * (settings.rule != "gated"),
+        )
 
     about = {"format": FORMAT, "rule": settings.rule, "prefix": log.prefix}
     write_text(out / _MARKER, json.dumps(about, indent=2, ensure_ascii=False) + "\n")
@@ -89,7 +166,7 @@ def export_adapter(
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     write_text(out / "notes.jsonl", lines)
     rank = write_adapter(jax.device_get(delta), out, log.model.name, log.model.revision or None)
-    return Exported(rank, len(asked), before, after)
+    return Exported(rank, len(asked), before, after, _UNRELATED, unchanged)
 
 
 def check_export(out: Path, max_rank: int | None) -> None:

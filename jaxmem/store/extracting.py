@@ -20,6 +20,7 @@ from jaxmem.envs.stream import StreamShape
 from jaxmem.errors import InputError
 from jaxmem.rollout.agents import seed_key
 from jaxmem.rollout.extraction import extract
+from jaxmem.rollout.remote import Found, remote_pairs
 from jaxmem.store.entries import as_turn, statements
 from jaxmem.store.log import Entry
 from jaxmem.store.opening import LoadedModel, extractor_for
@@ -30,7 +31,6 @@ _SPANS = 32  # in one compiled call, which reads the prompt's examples once
 _LEAST_TEXT = 12  # tokens of a span that a name and a time must leave
 
 _extract = jax.jit(extract, static_argnames="settings")
-Found = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,21 @@ class EntryExtractor:
             content: [] for content in map(_content, entries) if content not in known
         }
         spans = [(entry, ids) for entry in new for ids in self._spans(entry)]
-        for first in range(0, len(spans), _SPANS):
-            report("extracting", first, len(spans))
-            owners, batch = zip(*spans[first : first + _SPANS], strict=True)
-            for owner, pairs in zip(owners, self._saved_or_extracted(batch), strict=True):
-                new[owner] += pairs
+        found = self._found([ids for _, ids in spans], report)
+        for (owner, _), pairs in zip(spans, found, strict=True):
+            new[owner] += pairs
         known |= new
         return tuple(replace(e, pairs=tuple(known[_content(e)])) if e.text else e for e in entries)
+
+    def _found(self, spans: Sequence[list[int]], report: Report) -> list[Found]:
+        if (endpoint := self.settings.extractor).url:
+            texts, most = [*map(self.base.tokenizer.decode, spans)], self.settings.extraction.pairs
+            return remote_pairs(endpoint, texts, most, self.scratch, report)
+        found = []
+        for first in range(0, len(spans), _SPANS):
+            report("extracting", first, len(spans))
+            found += self._saved_or_extracted(spans[first : first + _SPANS])
+        return found
 
     def _spans(self, entry: Entry) -> list[list[int]]:
         if entry.role and entry.role not in self.settings.roles:

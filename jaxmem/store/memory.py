@@ -16,18 +16,21 @@ from jaxmem.data.progress import Report, silent, within
 from jaxmem.data.records import Message, find_records
 from jaxmem.data.user_files import read_file
 from jaxmem.errors import InputError, require, unknown
+from jaxmem.memory.bank import LONGEST_ANSWER, Bank
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.rollout.evidence import EvidenceIndex
-from jaxmem.store.adapter import Exported, check_export, export_adapter
+from jaxmem.settings import override
+from jaxmem.store.adapter import Exported, as_low_rank, check_export, export_adapter
 from jaxmem.store.entries import entries_of, with_unique_ids
 from jaxmem.store.extracting import EntryExtractor
 from jaxmem.store.folder import MemoryFolder
 from jaxmem.store.log import CHAT, Entry, Log, Part, find, label, source_of, summarise, without
 from jaxmem.store.opening import OpenedFolder, open_folder
+from jaxmem.store.replay import Replay
 from jaxmem.store.replies import ChatRequest, find_evidence, index_of, pieces, respond, whole
+from jaxmem.store.settings import fixed
 from jaxmem.store.weights import (
-    Replay,
     load_weights,
     save_weights,
     warn_of_long_pairs,
@@ -75,7 +78,11 @@ class Memory:
 
     def __init__(self, opened: OpenedFolder, report: Report) -> None:
         """Use `Memory.open`."""
-        self._opened, self._report = opened, report
+        self._report = report
+        self._use(opened)
+
+    def _use(self, opened: OpenedFolder) -> None:
+        self._opened = opened
         self._folder, self._base, self._settings, _ = opened
         self._replay = Replay(self._base, self._settings, self._folder)
         self._state = "", MemoryState({})
@@ -207,6 +214,19 @@ class Memory:
             self._commit(without(log, *found), log)
         return label(*found)
 
+    def rewrite(self, rule: str = "gated") -> None:
+        """Writes the memory's pairs again with another rule. Nothing is extracted again.
+
+        Args:
+            rule: gated, graft, ridge or sgd.
+        """
+        settings = override(self._settings, [f"rule={rule}"])
+        with self._folder.locked():
+            log = replace(before := self._opened.read(), settings=fixed(settings))
+            moved = Memory(self._opened._replace(settings=settings, started=log), self._report)
+            moved._commit(log, before)
+        self._use(moved._opened)
+
     def show(self) -> dict[str, Any]:
         """Lists what the memory holds.
 
@@ -229,13 +249,14 @@ class Memory:
         return _cited(request, *find_evidence(self._base, self._settings.answering, [request]))
 
     def fast_weights(self) -> FastWeights:
-        """Loads Δ, as `jaxmem.logits` takes it.
+        """Loads Δ, as `jaxmem.logits` takes it. Under the gated rule, it is what `export` writes.
 
         Returns:
             A `LowRank` for each `Site`, with `a` [inputs, rank] and `b` [rank, outputs]. The
                 dictionary is empty if nothing has been written.
         """
-        return self._current(self._opened.read()).fast_weights
+        log = self._opened.read()
+        return as_low_rank(self._replay, log, self._current(log), None, self._report)
 
     def ask(
         self, questions: str | Sequence[str], *, agent: str = "hybrid", seed: int | None = None
@@ -312,8 +333,13 @@ class Memory:
         users = [m._request([chat], agent) for m, chat in zip(memories, chats, strict=True)]
         groups = defaultdict(list)
         for number, (memory, user) in enumerate(zip(memories, users, strict=True)):
-            ranks = frozenset((site, len(b)) for site, (_, b) in user.fast_weights.items())
-            groups[memory._base, memory._settings.answering, ranks].append(number)
+            delta = user.fast_weights
+            shapes = (
+                min(len(delta.entries.owners), LONGEST_ANSWER)
+                if isinstance(delta, Bank)
+                else frozenset((site, len(b)) for site, (_, b) in delta.items())
+            )
+            groups[memory._base, memory._settings.answering, shapes].append(number)
         texts: dict[int, str] = {}
         for (base, answering, _), numbers in groups.items():
             for first in range(0, len(numbers), answering.batch):
@@ -331,14 +357,15 @@ class Memory:
 
         Returns:
             The adapter's `rank`, the number of pairs `asked`, and how many of those the memory
-                (`right_before`) and the adapter (`right`) answer exactly.
+                (`right_before`) and the adapter (`right`) answer exactly. Also how many `unrelated`
+                questions were asked, and how many of their replies it leaves `unchanged`.
         """
         check_export(out := Path(out).expanduser(), max_rank)
         log = self._opened.read()
         if log.pending:
             _log.warning("%d observed messages are left out: flush them first.", len(log.pending))
         state = self._current(log)
-        return export_adapter(self._base, self._settings, log, state, out, max_rank, self._report)
+        return export_adapter(self._replay, log, state, out, max_rank, self._report)
 
     def _with_pairs(self, entries: Sequence[Entry], log: Log, source: str) -> tuple[Entry, ...]:
         name, scratch = Path(source).name, self._folder.unfinished(source)
@@ -350,7 +377,8 @@ class Memory:
 
     def _commit(self, log: Log, before: Log, finished: Iterable[str] = ()) -> None:
         """The old weights go only after the new log is in place, so either is whole."""
-        weights, name = self._replay.weights(log, self._report, save=True), weight_names(log)[-1]
+        weights = self._replay.weights(log, self._report, save=True, before=before)
+        name = weight_names(log)[-1]
         self._folder.write(replace(log, usage=weights.usage))
         self._folder.sweep(name, finished)
         self._state = name, weights.state

@@ -116,6 +116,8 @@ def open_folder(
         raise InputError(
             f"The memory in {folder.path} was written with {key} = {was[key]!r}, not "
             f"{now[key]!r}. Leave that as it is, or learn into another folder."
+            + " `jaxmem rewrite` changes the rule."
+            * (key == "rule")
         )
 
     if old and (model is None or any(old.entries())):

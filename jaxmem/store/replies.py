@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmem.batching import take
 from jaxmem.data.episodes import Turn
 from jaxmem.data.files import digest
 from jaxmem.data.records import Message
 from jaxmem.errors import require
-from jaxmem.models.fast_weights import FastWeights
+from jaxmem.memory.bank import Bank, open_gate
+from jaxmem.models.fast_weights import Delta, FastWeights
+from jaxmem.models.slots import OpenSlots
 from jaxmem.models.template import encode_conversation
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
@@ -22,8 +25,10 @@ from jaxmem.sampling.stream import stream_tokens
 from jaxmem.store.entries import as_turn, notes_of, statements
 from jaxmem.store.log import Entry, Log
 from jaxmem.store.opening import LoadedModel
+from jaxmem.store.persons import other_person
 from jaxmem.store.settings import ChatConfig
 from jaxmem.store.weights import LONGEST_QUESTION
+from jaxmem.tokens import Tokens
 
 
 def chat_prompt(
@@ -56,9 +61,24 @@ def chat_prompt(
 
 
 class UserPrompts(NamedTuple):
-    fast_weights: FastWeights
+    fast_weights: FastWeights | Bank
     prompts: Sequence[list[int]]
+    questions: Sequence[tuple[str, str]]
+    """For each prompt, what the gate reads, in two wordings. An empty one opens nothing."""
     seed: int
+
+
+def _opened(base: LoadedModel, user: UserPrompts, rows: int) -> Delta:
+    """Δ for so many rows. Of a question's wordings, the one that is nearer to a slot counts."""
+    if not isinstance(user.fast_weights, Bank):
+        return user.fast_weights
+    ids = [base.tokenizer.encode(text.strip()) for both in user.questions for text in both]
+    ids = [row if len(row) <= LONGEST_QUESTION else [] for row in ids]
+    width = 32 if max(map(len, ids), default=0) <= 32 else LONGEST_QUESTION
+    questions = Tokens.batch(ids + [[]] * (2 * rows - len(ids)), width)
+    slots = open_gate(base.model, user.fast_weights, questions)
+    assert isinstance(slots, OpenSlots)
+    return take(slots, 2 * np.arange(rows) + np.asarray(slots.nearest).reshape(rows, 2).argmax(1))
 
 
 def stream_replies(
@@ -72,7 +92,7 @@ def stream_replies(
 
     count, each = len(users), len(users[0].prompts)
     rows = padded(each)
-    users = [*users, *[users[0]._replace(prompts=[])] * (padded(count) - count)]
+    users = [*users, *[users[0]._replace(prompts=[], questions=[])] * (padded(count) - count)]
     prompts = [[*user.prompts, *[[]] * (rows - len(user.prompts))] for user in users]
     seeds = [
         [int(digest(user.seed, ids)[:7], 16) for ids in row]
@@ -80,7 +100,7 @@ def stream_replies(
     ]
     steps = stream_tokens(
         base.model,
-        jax.tree.map(lambda *xs: jnp.stack(xs), *(user.fast_weights for user in users)),
+        jax.tree.map(lambda *xs: jnp.stack(xs), *(_opened(base, user, rows) for user in users)),
         prompts,
         np.array(seeds, np.int32),
         context=settings.context_tokens,
@@ -110,16 +130,27 @@ class ChatRequest(NamedTuple):
     """One user's chats, with the parts of their memory that the agent uses."""
 
     chats: Sequence[Sequence[Message]]
-    fast_weights: FastWeights
+    fast_weights: FastWeights | Bank
     evidence: EvidenceIndex | None
     log: Log
     seed: int
 
     @property
-    def questions(self) -> list[str]:
-        asked = [[m.content for m in chat if m.role == "user"] for chat in self.chats]
+    def _asking(self) -> list[Message]:
+        asked = [[m for m in chat if m.role == "user"] for chat in self.chats]
         require(all(asked), "A chat needs a message from the user.")
-        return [texts[-1] for texts in asked]
+        return [messages[-1] for messages in asked]
+
+    @property
+    def questions(self) -> list[str]:
+        return [message.content for message in self._asking]
+
+    @property
+    def wordings(self) -> list[tuple[str, str]]:
+        """Each question, and its other person. "I" is its sender, or else the only named user."""
+        names = {entry.name for _, entry in self.log.entries() if entry.role == "user"} - {""}
+        owner = names.pop() if len(names) == 1 else ""
+        return [(m.content, other_person(m.content, m.name or owner)) for m in self._asking]
 
 
 def find_evidence(
@@ -135,7 +166,10 @@ def find_evidence(
             alone = [Message("user", question)]
             return chat_prompt(base.tokenizer, alone, [], settings) if fits else []
 
-        users = [UserPrompts(r.fast_weights, list(map(bare, r.questions)), r.seed) for r in batch]
+        users = [
+            UserPrompts(r.fast_weights, list(map(bare, r.questions)), r.wordings, r.seed)
+            for r in batch
+        ]
         recalled = whole(stream_replies(base, recalling(settings), users))
     return [
         index.find(question, answer) if index else []
@@ -152,10 +186,11 @@ def respond(
 
     def user(request: ChatRequest) -> UserPrompts:
         prompts = [chat_prompt(base.tokenizer, c, next(shown), settings) for c in request.chats]
-        delta = request.fast_weights
-        if request.evidence:  # zeros, and not nothing, so that one compilation serves both passes
+        delta, wordings = request.fast_weights, [] if request.evidence else request.wordings
+        # A shut gate or zeros, and not nothing, so that one compilation serves both passes.
+        if request.evidence and not isinstance(delta, Bank):
             delta = jax.tree.map(jnp.zeros_like, delta)
-        return UserPrompts(delta, prompts, request.seed)
+        return UserPrompts(delta, prompts, wordings, request.seed)
 
     return stream_replies(base, settings, list(map(user, batch))), evidence
 

@@ -1,4 +1,4 @@
-"""The settings of a stored memory. All but `answering` are fixed once it has learned something."""
+"""The settings of a stored memory. Those that shape pairs or weights are fixed once it has any."""
 
 import json
 import re
@@ -7,14 +7,18 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxmem.data.endpoint import Endpoint
 from jaxmem.errors import require
+from jaxmem.memory.gated import Gated
 from jaxmem.memory.graft import Graft
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.sgd import Sgd
 from jaxmem.models.template import Prompt
 from jaxmem.rollout.agents import Agent, AgentSettings, DecodeConfig, RuleName, make_agent
-from jaxmem.rollout.extraction import Extraction
+from jaxmem.rollout.extraction import AUTO, Extraction
 from jaxmem.rollout.prompts import EXTRACT, Prompts
+from jaxmem.rollout.remote import EXTRACTOR
+from jaxmem.rollout.upgrades import without_old_defaults
 from jaxmem.settings import as_assignments, flatten, override
 
 
@@ -43,7 +47,10 @@ class MemorySettings:
     """Whose messages are facts. The others are kept, but neither written nor recalled."""
     span_tokens: int = 64
     extraction: Extraction = field(default_factory=lambda: Extraction(batch=8))
-    rule: RuleName = "graft"
+    extractor: Endpoint = EXTRACTOR
+    """It is not stored, so no text leaves the machine unless this call names a server."""
+    rule: RuleName = "gated"
+    gated: Gated = field(default_factory=Gated)
     graft: Graft = field(default_factory=Graft)
     ridge: Ridge = field(default_factory=Ridge)
     sgd: Sgd = field(default_factory=Sgd)
@@ -60,7 +67,7 @@ class MemorySettings:
 
     def of_agents(self) -> AgentSettings:
         """The same settings for the parts that an episode is made of."""
-        shared = {field.name for field in fields(self)} - {"roles", "prompts"}
+        shared = {field.name for field in fields(self)} - {"roles", "prompts", "extractor"}
         settings = AgentSettings(**{name: getattr(self, name) for name in shared})
         return replace(settings, prompts=Prompts(self.prompts.extract))
 
@@ -71,9 +78,11 @@ class MemorySettings:
 
 def fixed(settings: MemorySettings) -> dict[str, Any]:
     """What a memory stores of its settings."""
-    values = {k: v for k, v in flatten(settings).items() if not k.startswith("answering.")}
+    values = {
+        k: v for k, v in flatten(settings).items() if not k.startswith(("answering.", "extractor."))
+    }
     for key, value in values.items():
-        if key.endswith(".learned") and value:
+        if key.endswith((".learned", ".adapter")) and value not in ("", AUTO):
             values[key] = str(Path(value).expanduser().resolve())
     _require_plain_optimizer(values)
     return json.loads(json.dumps(values))
@@ -81,7 +90,8 @@ def fixed(settings: MemorySettings) -> dict[str, Any]:
 
 def restore(stored: Mapping[str, Any], changes: Sequence[str]) -> MemorySettings:
     _require_plain_optimizer(stored)
-    return override(override(MemorySettings(), as_assignments(stored)), changes)
+    kept = {k: v for k, v in without_old_defaults(stored).items() if not k.startswith("extractor.")}
+    return override(override(MemorySettings(), as_assignments(kept)), changes)
 
 
 def _require_plain_optimizer(values: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from jaxmem.evaluation.settings import Settings
 from jaxmem.memory.unrolling import Unrolling
 from jaxmem.models.adapter import Adapter
 from jaxmem.rollout.replay import KINDS, Kind
-from jaxmem.settings import NOWHERE, Location
+from jaxmem.settings import NOWHERE, TOY, Location
 from jaxmem.training.credit.settings import CreditSettings
 from jaxmem.training.policy_gradient import Aggregation
 
@@ -28,10 +28,13 @@ class Learn:
     initial_b: float = 0.0
     learning_rate: float = 0.0
     step_scales: float = 0.0
-    # Of `graft`:
+    # Of `gated`:
+    sharpness: float = 0.0
+    # Of `gated` and `graft`:
     threshold: float = 0.0
     # Of `graft` and `ridge`:
     strength: float = 0.0
+    # Of all but `sgd`:
     step_size: float = 0.0
     # Of `ridge`:
     protection: float = 0.0
@@ -159,7 +162,7 @@ class Meta:
 class Training(Settings):
     """An agent's settings, and how to train it."""
 
-    objective: Literal["meta", "sft", "grpo", "ranker", "rubric"] = "meta"
+    objective: Literal["meta", "sft", "extractor", "grpo", "ranker", "rubric"] = "meta"
     model: Location = field(default=Location(DEFAULT_MODEL))
     """A Hugging Face id, a folder, or `toy` for a small untrained model."""
     seed: int = 0
@@ -193,6 +196,11 @@ class Training(Settings):
         require(
             self.objective == "meta" or set(self.learn.rates) <= {"model", "adapter", "head"},
             f"{self.objective} trains θ₀ alone: under learn, set only model or adapter.",
+        )
+        require(
+            self.objective != "extractor"
+            or (bool(self.learn.adapter) and self.adapter.start == "lora" and self.model != TOY),
+            "extractor trains a LoRA for a checkpoint: set learn.adapter, and leave adapter.start.",
         )
         require(
             self.objective == "grpo" or not self.credit.methods,

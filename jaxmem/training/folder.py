@@ -11,10 +11,10 @@ from typing import Any
 
 from etils import epath
 
+from jaxmem.data.endpoint import CONNECTION_KEYS
 from jaxmem.data.files import exclusively, read_json_object, write_text
 from jaxmem.data.hub import local_fingerprint
 from jaxmem.errors import InputError, require
-from jaxmem.evaluation.endpoint import CONNECTION_KEYS
 from jaxmem.evaluation.run_folder import require_same_run
 from jaxmem.evaluation.settings import OF_THE_RUN, Settings
 from jaxmem.models.mesh import MESH_KEYS
@@ -22,9 +22,13 @@ from jaxmem.settings import TOY, identify, to_toml
 from jaxmem.training.config import Training
 
 FORMAT = 1
+HEADER = "training.json"
 _OWNER = "run-id"
 _SCRATCH = ("checkpoints", "tfds", "toy", "tensorboard")
-_RESULTS = ("rule.safetensors", "scorer.safetensors", "settings.toml", "model")
+_RESULTS = (
+    *(f"{name}.safetensors" for name in ("rule", "scorer", "extractor")),
+    *("settings.toml", "model"),
+)
 _FILES = ("metrics.jsonl", "held_out.jsonl", "samples.jsonl", "curves.png", "start.safetensors")
 _MAY_CHANGE = (
     *("steps", "evaluate_every", "save_every", "tensorboard"),
@@ -64,7 +68,7 @@ def claim(out: Path, config: Training) -> Iterator[str]:
     settings = identify(config)
     if config.model != TOY and (fingerprint := local_fingerprint(config.model)):
         settings["model"] = f"sha256:{fingerprint}"
-    header, path = {"format": FORMAT, "config": settings}, out / "training.json"
+    header, path = {"format": FORMAT, "config": settings}, out / HEADER
     if not path.exists():
         for name in (*_SCRATCH, *_RESULTS, *_FILES, "verdicts"):
             require(

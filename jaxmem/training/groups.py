@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
@@ -27,7 +26,7 @@ from jaxmem.rollout.extraction import Action
 from jaxmem.rollout.notes import Note, chunks_of
 from jaxmem.rollout.params import Params
 from jaxmem.rollout.prompts import with_notes
-from jaxmem.rollout.scanning import Progress, run_scans
+from jaxmem.rollout.scanning import Progress, run_scans, stacked
 from jaxmem.rollout.text_io import Query, QuestionBatch, ReadResult, TextAgent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.tokens import Tokens, padded
@@ -76,6 +75,7 @@ class AnswerBatch(NamedTuple):
 
     answers: Action
     prefix: Tokens
+    questions: Tokens
     texts: list[str]
     cited: list[list[Note]]
 
@@ -131,7 +131,9 @@ def play(
     queries = [[query for _, parts in m.questions for query in parts] for m in all_inputs]
     each = ask_together(reader, known, queries, size, room)
     for episode, had, asked, taken in zip(episodes, known, each, quizzes, strict=True):
-        trajectory = Trajectory(_without_idle(had.steps), asked.answers, asked.prefix)
+        trajectory = Trajectory(
+            _without_idle(had.steps), asked.answers, asked.prefix, questions=asked.questions
+        )
         texts = iter(asked.texts)
         replies = [
             joined_reply(q, [next(texts) for _ in q.parts or [q]]) for q in episode.questions
@@ -220,13 +222,13 @@ def ask_together(
     """Answers each `ReadResult`'s own questions, under its own Δ."""
     posed, mesh = list(map(reader.pose, known, queries)), mesh_of(reader.params.model)
     each = [_arrays(p, room) for p in posed + posed[:1] * (filling(mesh, size) - len(posed))]
-    stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *each)
-    prefixes, answers = jax.device_get(answer_group(reader.agent, mesh, reader.params, *stacked))
+    group = stacked(each)
+    prefixes, answers = jax.device_get(answer_group(reader.agent, mesh, reader.params, *group))
 
     def asked(n: int, posed: QuestionBatch) -> AnswerBatch:
         rows = take(answers.generation.tokens, n).to_lists()[: len(posed.questions)]
         texts = [reader.tokenizer.decode(ids).strip() for ids in rows]
-        return AnswerBatch(*take((answers, prefixes), n), texts, posed.cited)
+        return AnswerBatch(*take((answers, prefixes), n), each[n][1], texts, posed.cited)
 
     return [asked(*numbered) for numbered in enumerate(posed)]
 

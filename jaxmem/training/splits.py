@@ -22,6 +22,7 @@ from jaxmem.evaluation.settings import OF_THE_RUN
 from jaxmem.settings import override
 from jaxmem.training.config import Training
 from jaxmem.training.dialogues import rated_turns, speakers_turns, users_turns
+from jaxmem.training.extractor import read_lines
 from jaxmem.users.chronos_data import training_turns
 
 Splits = Mapping[str, Sequence[Any]]
@@ -57,7 +58,9 @@ def load_examples(config: Training) -> Splits:
     } | splits
 
 
-def _read(config: Training, path: Path) -> list[Example]:
+def _read(config: Training, path: Path) -> list[Any]:
+    if config.objective == "extractor":
+        return read_lines(path, config)
     data, readers = (
         config.data,
         {"meta": read_quizzes, "ranker": read_rankings, "rubric": rated_turns},

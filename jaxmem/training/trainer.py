@@ -18,11 +18,13 @@ from jaxmem.models.sharding import placed
 from jaxmem.models.tokenizer import load_tokenizer
 from jaxmem.models.toy import write_toy_checkpoint
 from jaxmem.rollout.agents import seed_key
+from jaxmem.rollout.upgrades import as_begun
 from jaxmem.settings import TOY, with_defaults
 from jaxmem.training.base import make_base, starting_arrays
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
-from jaxmem.training.folder import checkpoints_folder, claim, require_reach
+from jaxmem.training.extractor import extractor_objective
+from jaxmem.training.folder import HEADER, checkpoints_folder, claim, require_reach
 from jaxmem.training.grpo import grpo_objective
 from jaxmem.training.loop import TrainingRun, optimise
 from jaxmem.training.meta import meta_objective
@@ -33,6 +35,7 @@ from jaxmem.training.splits import Splits, load_examples, texts_of
 _OBJECTIVES = {
     "meta": meta_objective,
     "sft": sft_objective,
+    "extractor": extractor_objective,
     "grpo": grpo_objective,
     "ranker": scorer_objective,
     "rubric": scorer_objective,
@@ -42,7 +45,7 @@ _OBJECTIVES = {
 def train(
     config: Training, out: str | Path, *, steps: int | None = None, report: Report = silent
 ) -> dict[str, Any]:
-    """Trains a write rule, a model or a scorer. If `out` has a checkpoint, it resumes.
+    """Trains a write rule, a model, an extractor or a scorer. It resumes from `out`.
 
     SIGTERM and Ctrl-C finish the step, save, and then raise `SystemExit` and `KeyboardInterrupt`.
 
@@ -59,9 +62,11 @@ def train(
     out, last = Path(out).expanduser(), config.steps if steps is None else steps
     require(last > 0, "--steps must be 1 or more.")
     require(bool(config.learn.rates), "Nothing to train. Give a rate under learn, as learn.model.")
+    require(not config.extractor.url, "Training extracts with its own model. Leave extractor.url.")
     connect(config.mesh)
     if config.objective == "grpo":
         config = with_defaults(config, Settings(), find_benchmark(config.data.benchmark).settings)
+    config = as_begun(config, out / HEADER)
     mesh, key = make_mesh(config.mesh), seed_key(config.seed)
     report("reading the examples", 0, 1)
     splits, checkpoints = load_examples(config), checkpoints_folder(out, config.checkpoints)
@@ -86,7 +91,7 @@ def train(
         arrays, result = optimise(run, last, key, report)
         report("exporting", 0, 1)
         objective.export(off_the_mesh({n: x for n, x in arrays.items() if n != "model"}))
-        if trainable:
+        if trainable and config.objective != "extractor":  # that LoRA is not for answering
             exact = master if config.learn.model else load_model(source, "float32", mesh=mesh)
             trained = base.replace(model=exact).current(arrays)
             export_model(trained, checkpoint_folder(source, weights=False), folder / "model")

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from jaxmem.data.endpoint import CONNECTION_KEYS, EndpointError
 from jaxmem.data.episodes import Question, Turn
 from jaxmem.data.files import checksum, digest, read_json_object, write_text
 from jaxmem.data.hub import DEFAULT_MODEL
@@ -14,7 +15,6 @@ from jaxmem.data.progress import Report, silent
 from jaxmem.data.records import Message
 from jaxmem.data.user_files import read_file
 from jaxmem.errors import InputError, require, require_positive, unknown
-from jaxmem.evaluation.endpoint import CONNECTION_KEYS, EndpointError
 from jaxmem.evaluation.judge import require_usable
 from jaxmem.evaluation.metrics import tmem_f1
 from jaxmem.sampling.form import Option

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jaxmem.data.endpoint import Endpoint
 from jaxmem.errors import require, require_positive
-from jaxmem.evaluation.endpoint import Endpoint
 from jaxmem.settings import NOWHERE, Location
 
 

@@ -172,7 +172,7 @@ def test_question_aware_extraction_reads_once_for_each_question(
 def test_demo_prints_the_chat_the_pairs_and_both_answers(checkpoint, capsys):
     run("demo", "--model", checkpoint, *SET)
     out = capsys.readouterr().out
-    assert all(part in out for part in ("Tallinn", "extracted", "Before", "Right: 0 of 11 before"))
+    assert all(part in out for part in ("Tallinn", "extracted", "Before", "Right: 0 of 12 before"))
 
 
 @pytest.mark.parametrize(

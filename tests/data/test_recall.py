@@ -61,7 +61,7 @@ def test_the_splits_share_no_person_and_training_sees_nothing_held_out():
     assert wordings_in("tune") & wordings_in("report") == wordings_in("train")
 
 
-@pytest.mark.parametrize("facts", [0, 20, 10_000])
+@pytest.mark.parametrize("facts", [0, 20, 12_016])
 def test_a_count_that_is_not_whole_writes_is_refused(facts):
     with pytest.raises(ValueError, match="multiple of 16"):
         Recall(facts)

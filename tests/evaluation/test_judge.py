@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import jaxmem
+from jaxmem.data.endpoint import Endpoint
 from jaxmem.data.episodes import Question
 from jaxmem.data.hub import checkpoint_folder
-from jaxmem.evaluation.endpoint import Endpoint
 from jaxmem.evaluation.judge import Judge, longmemeval_checks
 from tests import samples
 from tests.samples import write_lines

@@ -2,13 +2,15 @@
 
 import json
 
+import jax
 import pytest
 
 import jaxmem
 from jaxmem.rollout.text_io import TextAgent
 from tests import tiny
-from tests.helpers import assert_close, dense
+from tests.helpers import assert_close, dense, slots_of
 from tests.samples import write_lines
+from tests.store.samples import stored_weights
 
 TURNS = [
     ("Noor", "2026-03-02T09:00", "I swam yesterday."),
@@ -19,7 +21,7 @@ QUESTIONS = ["When had Noor swam?", "Whose van, and whose bees?", "Why?"]
 SHARED = [*tiny.MEMORY_SETTINGS, "span_tokens=48", "answering.evidence_tokens=96"]
 
 
-@pytest.mark.parametrize("rule", ["graft", pytest.param("sgd", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rule", ["gated", pytest.param("sgd", marks=pytest.mark.slow)])
 def test_a_memory_and_an_evaluation_give_the_same_pairs_delta_and_answers(
     rule, checkpoint, tmp_path, monkeypatch
 ):
@@ -47,9 +49,10 @@ def test_a_memory_and_an_evaluation_give_the_same_pairs_delta_and_answers(
     rows = list(map(json.loads, (tmp_path / "run/predictions.jsonl").read_text().splitlines()))
 
     assert [note[:2] for note in read[0].notes] == pairs and len(pairs) > 2
-    delta = dense(memory.fast_weights())
-    assert all(change.any() for change in delta.values())
-    assert_close(dense(read[0].state.memory.fast_weights), delta)
+    mine, theirs = read[0].state.memory.fast_weights, stored_weights(tmp_path / "memory")
+    mine, theirs = (slots_of(x) if rule == "gated" else dense(x) for x in (mine, theirs))
+    assert all(part.any() for part in jax.tree.leaves(theirs)) and theirs
+    assert_close(mine, theirs)
     for agent in ("weights", "hybrid"):
         replies = memory.ask(questions, agent=agent)
         measured = [row for row in rows if row["agent"] == f"{agent}-chat"]

@@ -14,7 +14,7 @@ from jaxmem.memory.rule import write
 from jaxmem.rollout import episode
 from jaxmem.rollout.extraction import extract
 from jaxmem.tokens import Tokens
-from tests.helpers import assert_close, stack
+from tests.helpers import assert_close, slots_of, stack
 
 KEY = jax.random.key(0)
 STEPS = 4
@@ -59,7 +59,7 @@ def test_a_stream_episode_is_one_scan_with_no_callback_and_no_baked_in_weights(r
         assert len(traced.lower().as_text()) < 2_000_000
         assert all(np.size(constant) < 100 for constant in traced.jaxpr.consts)
         state = episode.start(agent.reading, params, segment, KEY)
-        [scan] = episode.read.trace(agent.reading, params, state, segment).jaxpr.eqns
+        [scan] = episode.scan.trace(agent.reading, params, state, segment).jaxpr.eqns
         assert (scan.primitive.name, scan.params["length"]) == ("scan", STEPS)
 
 
@@ -96,7 +96,10 @@ def test_the_scan_equals_a_plain_python_loop(reader, name):
     ] == pairs_seen
     assert state.context.tokens.flatten().to_lists() == [[t for span in context for t in span]]
     assert_close(state.memory, memory, 1e-3)
-    assert all(b.any() for _, b in memory.fast_weights.values())
+    delta = memory.fast_weights
+    assert (
+        delta.entries.values.any() if name == "weights" else all(b.any() for _, b in delta.values())
+    )
 
 
 def test_a_group_equals_its_episodes_run_singly_and_none_leaks(reader):
@@ -111,7 +114,11 @@ def test_a_group_equals_its_episodes_run_singly_and_none_leaks(reader):
     together = group(sources)
     for index, spans in enumerate(sources):
         assert_close(take(together, index), run(weights, spans), 1e-3)
-    assert not any(b[2].any() for _, b in together[0].memory.fast_weights.values())
+    assert together[0].memory.fast_weights.entries.values.any((1, 2)).tolist() == [
+        True,
+        True,
+        False,
+    ]
     other_neighbours = group([source(0), source(2), source(3)])
     assert_close(take(other_neighbours, 0), take(together, 0), 0)
 
@@ -172,12 +179,12 @@ def test_an_empty_extraction_leaves_delta_unchanged(reader):
         weights.agent.reading, params, state, segment_of(weights, source(1))
     )
     assert (steps.triggered.sum(), steps.write.rows.sum()) == (3, 0)
-    assert_close(after.memory, state.memory, 0)
+    assert_close(slots_of(after.memory.fast_weights), slots_of(state.memory.fast_weights), 0)
 
 
 def test_the_papers_mode_samples_under_delta_with_the_task_and_earlier_pairs(reader):
     tmem, task = reader("tmem", *PAPER), [60, 61, 62]
-    spans, (template, grammar) = source(0, [60, 64, 50]), tmem.params.extractor
+    spans, (template, grammar, *_) = source(0, [60, 64, 50]), tmem.params.extractor
     _, (steps, *_) = run(tmem, spans, Tokens.of(task))
     prompt = take(steps.extraction.prompts, 2).to_lists()[0]
     questions, answers = (take(half, 1).to_lists() for half in steps.pairs[:2])

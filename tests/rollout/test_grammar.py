@@ -50,6 +50,13 @@ def test_written_pairs_are_allowed_and_have_the_ids_they_are_asked_with(tokenize
         (SOURCE, " Ada|Who?\n- Ada|", False),
         (SOURCE, " the key|What?\n- the door|", True),
         (" 東京に", "京|", True),
+        (" Ring 555 01 now", " 555|", False),
+        (" Ring 555 01 now", " 01|", False),
+        (" Ring 5 1 now", " 5 1|", True),
+        (" on EL-5, or", " EL|", False),
+        (" on EL-5, or", " EL-5|", True),
+        (" at 1,3.", " 1|", False),
+        (" code 12345678 now", " 12345|", False),
     ],
 )
 def test_an_answer_is_whole_words_of_the_prompt_that_start_at_a_new_place(
@@ -69,7 +76,7 @@ def test_one_token_may_close_both_a_question_and_its_line(tokenizer, grammar):
 
 @pytest.mark.parametrize("urge_to_end", [0.0, 2.0])
 def test_any_walk_through_the_grammar_is_a_list_of_pairs(tokenizer, grammar, urge_to_end):
-    bias = urge_to_end * (grammar.blank | grammar.has_mark) - 2 * grammar.stops
+    bias = urge_to_end * (grammar.bounds.blank | grammar.has_mark) - 2 * grammar.stops
     start = grammar.start(Tokens.of(tokenizer.encode(SOURCE), 64))
 
     def step(at, key):

@@ -103,7 +103,7 @@ def test_a_rejected_write_is_reported_and_leaves_delta_at_zero(reader, caplog):
     wrote = known.steps.write.rows > 0
     assert wrote.any() and (known.steps.write.rejected == wrote).all()
     assert f"{wrote.sum()} writes were not finite" in caplog.text
-    assert not any(x.any() for x in jax.tree.leaves(known.state.memory))
+    assert not any(x.any() for x in jax.tree.leaves(known.state.memory.fast_weights[:2]))
 
 
 def test_nothing_to_read_is_an_empty_memory(reader):
@@ -119,9 +119,9 @@ def test_bfloat16_writes_float32_fast_weights(checkpoint, tokenizer, settings):
     for name in ("weights", "tmem"):
         agent = jaxmem.TextAgent.create(jaxmem.make_agent(name, settings), model, tokenizer, KEY)
         known = agent.read(TURNS, KEY)
-        assert all(
-            b.dtype == jnp.float32 and b.any() for _, b in known.state.memory.fast_weights.values()
-        )
+        delta = known.state.memory.fast_weights
+        written = [delta.entries.values] if name == "weights" else [b for _, b in delta.values()]
+        assert all(x.dtype == jnp.float32 and x.any() for x in written)
         assert not known.steps.write.rejected.any()
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import jaxmem
 from tests import tiny
+from tests.helpers import assert_close, slots_of
 from tests.store import samples
 
 
@@ -35,6 +36,8 @@ def assert_same(model, tokenizer):
         assert samples.pairs_of(one) == samples.pairs_of(other)
         mine, theirs = (samples.logits_of(memory, model, tokenizer) for memory in (one, other))
         assert np.abs(mine - theirs).max() < 1e-4
+        if one.show()["rule"] == "gated" and samples.pairs_of(one):
+            assert_close(*(slots_of(samples.delta_of(memory)) for memory in (one, other)))
 
     return check
 

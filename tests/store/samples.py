@@ -6,6 +6,8 @@ import jax
 import numpy as np
 
 import jaxmem
+from jaxmem.store.weights import load_weights
+from jaxmem.tokens import Tokens
 from tests import tiny
 
 PAIRS = {"Who keeps bees?": "Ada", "Where is the key?": "shed", "What did Bo sell?": "a kayak"}
@@ -38,10 +40,21 @@ def pairs_of(memory):
     return [(pair["question"], pair["answer"]) for pair in memory.show()["pairs"]]
 
 
+def stored_weights(folder):
+    [path] = (folder / "weights").iterdir()
+    return load_weights(path).state.fast_weights
+
+
+def delta_of(memory):
+    """Its own Δ, where `fast_weights` gives a bank as a LoRA."""
+    return memory._current(memory._opened.read()).fast_weights
+
+
 def logits_of(memory, model, tokenizer):
     """On a written question, where Δ fires, and on arbitrary tokens."""
     ids = np.array([[*asked(tokenizer, "Who keeps bees?"), *range(3, 40)]])
-    return np.asarray(_logits(model, ids, memory.fast_weights()))
+    question = Tokens.batch([tokenizer.encode("Who keeps bees?")])
+    return np.asarray(_logits(model, ids, jaxmem.open_gate(model, delta_of(memory), question)))
 
 
 def files_in(folder):

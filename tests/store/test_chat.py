@@ -9,7 +9,8 @@ from jaxmem.data.dates import parse_day, with_dates
 from jaxmem.data.records import Message
 from jaxmem.store.replies import chat_prompt, pieces
 from jaxmem.store.settings import ChatConfig
-from tests.store.samples import CHAT, PAIRS, asked, pairs_of, write_chat, write_pairs
+from jaxmem.tokens import Tokens
+from tests.store.samples import CHAT, PAIRS, asked, delta_of, pairs_of, write_chat, write_pairs
 
 
 def test_observing_and_flushing_is_learning(new_memory, tmp_path, assert_same):
@@ -104,9 +105,12 @@ def test_a_stream_is_the_reply_that_a_plain_loop_decodes(new_memory, files, mode
     memory.learn(files.pairs)
     prompt, reply = asked(tokenizer, question.strip()), []
     assert len(prompt) > 64  # so it goes in by chunks
+    delta = jaxmem.open_gate(
+        model, delta_of(memory), Tokens.batch([tokenizer.encode(question.strip())])
+    )
     for _ in range(8):
         ids = jax.numpy.array([prompt + reply + [0] * (8 - len(reply))])
-        logits = jax.jit(jaxmem.logits)(model, ids, memory.fast_weights())
+        logits = jax.jit(jaxmem.logits)(model, ids, delta)
         reply.append(int(logits[0, len(prompt + reply) - 1].argmax()))
         if reply[-1] in tokenizer.stop_tokens:
             reply.pop()
@@ -146,9 +150,13 @@ def test_a_stream_holds_back_half_a_character():
     [
         ("Yesterday", "2 January 2024"),
         ("the day before yesterday", "1 January 2024"),
-        ("last Wednesday", "27 December 2023"),
-        ("next Friday", "5 January 2024"),
-        ("last week", "the week of 25 December 2023"),
+        ("last Wednesday", "Wednesday 27 December 2023"),
+        ("next Friday", "Friday 5 January 2024"),
+        ("last week", "the week before 3 January 2024"),
+        ("this weekend", "the weekend of 6 January 2024"),
+        ("last Fri", "Friday 29 December 2023"),
+        ("a few days ago", "a few days before 3 January 2024"),
+        ("this Friday", None),
         ("two months ago", "November 2023"),
         ("a year ago", "2023"),
         ("the last week of May", None),

@@ -16,7 +16,7 @@ def test_an_adapter_holds_delta_and_its_notes(new_memory, files, tmp_path):
         memory.export(out)
     memory.learn(files.pairs)
     exported = memory.export(out)
-    assert exported == (memory.show()["slots"]["used"], 3, 3, 3)
+    assert exported[1:5] == (3, 3, 3, 64)
     tensors = load_file(out / "adapter_model.safetensors")
     for site, change in dense(memory.fast_weights()).items():
         name = f"base_model.model.model.layers.{site.layer}.mlp.{site.projection}_proj"

@@ -61,7 +61,7 @@ def test_one_bad_file_keeps_all_of_a_call_out(new_memory, files):
 
 
 @pytest.mark.parametrize(
-    "rule", ["graft", *(pytest.param(rule, marks=pytest.mark.slow) for rule in ("ridge", "sgd"))]
+    "rule", ["gated", "graft", *(pytest.param(r, marks=pytest.mark.slow) for r in ("ridge", "sgd"))]
 )
 def test_forgetting_gives_the_memory_that_never_saw_it(
     rule, new_memory, files, assert_same, tmp_path, model, tokenizer
@@ -158,8 +158,17 @@ def test_a_long_pair_is_reported_and_kept_whole_as_a_note(new_memory, tmp_path, 
     assert answers(memory, PAIRS) == list(PAIRS.values())
 
 
-def test_a_full_memory_says_so_and_keeps_the_newest(new_memory, files, tmp_path, warnings):
+def test_a_memory_grows_and_keeps_its_oldest_facts(new_memory, files, tmp_path):
     memory = new_memory()
+    memory.learn(files.pairs)
+    many = {f"What is in box {n}?": f"item {n * 37}" for n in range(70)}
+    memory.learn(write_pairs(tmp_path / "many.csv", many))
+    assert memory.show()["slots"] == {"used": 73, "capacity": 256, "evicted": 0}
+    assert answers(memory, PAIRS) == list(PAIRS.values())
+
+
+def test_a_full_graft_says_so_and_keeps_the_newest(new_memory, files, tmp_path, warnings):
+    memory = new_memory("memory", "rule=graft")
     many = {f"What is in box {n}?": f"item {n * 37}" for n in range(60)}
     memory.learn(write_pairs(tmp_path / "many.csv", many), files.pairs)
     slots = memory.show()["slots"]
@@ -180,7 +189,7 @@ def test_another_model_other_settings_and_a_newer_format_are_refused(
         file.write(b"\0\0\0\0")
     with pytest.raises(jaxmem.InputError, match="moved is another model"):
         jaxmem.Memory.open(folder, moved)
-    with pytest.raises(jaxmem.InputError, match="written with rule = 'graft', not 'ridge'"):
+    with pytest.raises(jaxmem.InputError, match="written with rule = 'gated', not 'ridge'"):
         new_memory("memory", "rule=ridge")
     assert files_in(folder) == before
 
@@ -222,3 +231,17 @@ def test_a_memory_of_format_1_opens_whole(new_memory, tmp_path):
     assert stored[0] == stored[1]  # so its weights were read, and not written again
     memory.forget("m1")
     assert memory.flush() > 0 and answers(memory, PAIRS) == list(PAIRS.values())
+
+
+def test_a_memory_of_format_1_moves_to_the_gated_rule_without_extracting(tmp_path):
+    folder, model = shutil.copytree(VERSION_1 / "memory", tmp_path / "old"), VERSION_1 / "model"
+    stages = set()
+    memory = jaxmem.Memory.open(folder, model, report=lambda stage, *_: stages.add(stage))
+    before = memory.show()
+    memory.rewrite()
+    assert "writing" in stages and not any("extract" in stage for stage in stages)
+    moved = jaxmem.Memory.open(folder, model, settings=["answering.max_tokens=8"])
+    after = moved.show()
+    assert {key for key in after if after[key] != before[key]} == {"rule", "slots"}
+    assert after["rule"] == "gated" and answers(moved, PAIRS) == list(PAIRS.values())
+    assert len(files_in(folder)) == 2

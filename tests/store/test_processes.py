@@ -153,6 +153,6 @@ def test_the_five_commands(new_memory, files, tmp_path, capsys, monkeypatch):
         for question, answer in PAIRS.items()
     ]
     assert "Forgot" in run("forget chat.jsonl")
-    assert "a kayak" in run("show") and "of 152 slots" in run("show")
+    assert "a kayak" in run("show") and "in 3 slots" in run("show")
     assert [source["pairs"] for source in json.loads(run("show --json"))["sources"]] == [3]
-    assert "Uncompressed, it recalls 3" in run("export --out adapter --max-rank 2")
+    assert "The memory recalls 3" in run("export --out adapter --max-rank 2")

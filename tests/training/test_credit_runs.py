@@ -157,12 +157,14 @@ def test_a_trace_names_the_step_behind_each_note_and_each_quiz(name, model, toke
 def test_a_chunk_question_is_kept_only_if_the_model_answers_it(model, tokenizer, monkeypatch):
     config, asked = configured("prompts.extract.reply=Done"), []
     quiz_writer = QuizWriter(config, model, tokenizer, 5)
-    texts = ["Ada keeps nine bees and a red kayak.", "Bo sold a van.", "Cy is in Oslo now."]
+    # No articles: the random model might take one for an answer, which scoring reads as empty.
+    texts = ["Ada keeps nine bees and one red kayak.", "Bo sold his van.", "Cy is in Oslo now."]
 
     def reply(reader, known, queries, *_):
         asked.extend(queries[0])
         answers = {note.question: note.answer for note in known[0].notes}
-        return [AnswerBatch(None, None, ["wrong"] + [answers[q.text] for q in queries[0][1:]], [])]
+        texts = ["wrong"] + [answers[q.text] for q in queries[0][1:]]
+        return [AnswerBatch(None, None, None, texts, [])]
 
     monkeypatch.setattr("jaxmem.training.credit.quizzes.ask_together", reply)
     kept = quiz_writer(texts)

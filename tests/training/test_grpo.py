@@ -72,7 +72,7 @@ def test_the_tiny_experiment_learns_what_to_write_and_its_model_loads(tmp_path, 
     assert scores["weights"]["f1"] > 50 > scores["none"]["f1"]
 
     facts = write_lines(tmp_path / "facts.jsonl", [{"question": "Colour?", "answer": "red"}])
-    small = ["--set", "graft.calibration_tokens=1000", "--set", "graft.neurons=32"]
+    small = ["--set", "gated.calibration_questions=200"]
     main(["learn", str(facts), "--memory", str(tmp_path / "memory"), *model, *small])
     main(["show", "--memory", str(tmp_path / "memory")])
     assert str(out / "model") in capsys.readouterr().out

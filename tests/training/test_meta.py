@@ -65,7 +65,7 @@ def test_a_rule_file_that_does_not_fit_is_refused_or_warned_of(run, checkpoint, 
     assert "sgd.epochs = 3 and another prompts.recall" in caplog.text
     for folder, name, change, cause in [
         (checkpoint, "tmem", f"sgd.learned={path}", "another model"),
-        (run / "toy", "weights", f"graft.learned={path}", "for the rule sgd, not graft"),
+        (run / "toy", "weights", f"gated.learned={path}", "for the rule sgd, not gated"),
         (run / "toy", "tmem", f"sgd.learned={run / 'toy/model.safetensors'}", "not a rule"),
         (run / "toy", "tmem", f"sgd.learned={run / 'absent'}", "no such file"),
     ]:
@@ -75,7 +75,12 @@ def test_a_rule_file_that_does_not_fit_is_refused_or_warned_of(run, checkpoint, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "rule", [["rule=ridge", "learn.metric_b=1e-3"], ["rule=graft", "learn.threshold=0.05"]]
+    "rule",
+    [
+        ["rule=ridge", "learn.metric_b=1e-3"],
+        ["rule=graft", "learn.threshold=0.05"],
+        ["gated.step=0.2", "learn.sharpness=0.05"],
+    ],
 )
 def test_a_rule_and_the_model_train_together_on_a_users_file(checkpoint, tmp_path, rule):
     pairs = [{"question": question, "answer": answer} for question, answer in FACTS]

@@ -1,4 +1,4 @@
-"""Model-written texts that ship in the wheel."""
+"""Model-written texts, and parameters trained on such texts, that ship in the wheel."""
 
 import tomllib
 from functools import cache
@@ -10,6 +10,10 @@ from jaxmem.data.files import read_json_object, read_text
 from jaxmem.data.json_records import read_records
 
 _FOLDER = Path(__file__).parent
+EXTRACTOR = _FOLDER / "extractor.safetensors"
+"""The default model's LoRA for extraction, from `experiments/extractor/recipe.toml`."""
+GATE = _FOLDER / "gate.safetensors"
+"""The default model's calibration of the gated rule, from `scripts/make_gate.py`."""
 
 
 def calibration_pairs() -> list[tuple[str, str]]:
@@ -22,6 +26,12 @@ def calibration_pairs() -> list[tuple[str, str]]:
     """
     records = read_records(_FOLDER / "calibration_pairs.jsonl")
     return [(record["question"], record["answer"]) for _, record in records]
+
+
+def reworded_questions() -> list[list[str]]:
+    """Questions about chats in two wordings, with no answer."""
+    lines = read_text(_FOLDER / "reworded_questions.txt").splitlines()
+    return [line.split(" | ") for line in lines if not line.startswith("#")]
 
 
 def rewordings() -> list[tuple[list[str], str]]:

@@ -1,0 +1,154 @@
+"""A bank of slots, which is Δ under the gated rule: adding slots, removing them, and opening them.
+
+A slot is one pair: its question's key, and a key and a value for each token of its answer. Zeros
+are empty room, so a bank grows by padding.
+"""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxmem.batching import take
+from jaxmem.memory.gate import Encoder, gates, question_keys, without_mark
+from jaxmem.memory.rows import Rows
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.fast_weights import Delta
+from jaxmem.models.slots import OpenSlots
+from jaxmem.tokens import Tokens
+
+LONGEST_ANSWER = 256  # tokens that a question can open
+_GROWTH = 4
+Table = TypeVar("Table", "Slots", "Entries")
+
+
+class Slots(NamedTuple):
+    """A row for each pair."""
+
+    keys: Float[Array, "slots key"]
+    question_hashes: UInt32[Array, "slots 2"]
+    answer_hashes: UInt32[Array, "slots 2"]
+    """The two tell which slot to replace or remove. No read uses them."""
+
+    @property
+    def used(self) -> Bool[Array, "slots"]:
+        return self.question_hashes.any(-1)
+
+
+class Entries(NamedTuple):
+    """A row for each token of an answer: the two factors of its slot's change."""
+
+    keys: Float[Array, "tokens width"]
+    values: Float[Array, "tokens width"]
+    owners: Int[Array, "tokens"]
+    """The number of its slot, from 1."""
+
+    @property
+    def used(self) -> Bool[Array, "tokens"]:
+        return self.owners > 0
+
+
+class Bank(NamedTuple):
+    """One episode's Δ under the gated rule, with all that `open_gate` needs."""
+
+    slots: Slots
+    entries: Entries
+    encoder: Encoder
+    threshold: Float[Array, ""]
+    sharpness: Float[Array, ""]
+
+
+def hashes(encoder: Encoder, rows: Rows) -> tuple[UInt32[Array, "rows 2"], UInt32[Array, "rows 2"]]:
+    """64 bits of each row's question and of its answer, whatever their padding. Zeros if empty."""
+
+    def hashed(tokens: Tokens) -> Array:
+        ids, mask = tokens.pack()
+        # `RandomState` promises the same numbers in every release, and these hashes are stored.
+        factors = np.random.RandomState(0).randint(2**32, size=(tokens.width, 2), dtype=np.uint32)
+        return (((ids + 1) * mask).astype(jnp.uint32)[..., None] * factors).sum(1, jnp.uint32)
+
+    answers = Tokens(rows.tokens.ids, rows.tokens.mask & rows.targets)
+    return hashed(without_mark(rows.questions, encoder.mark)), hashed(answers)
+
+
+def _kept(table: Table, keep: Array) -> Table:
+    return jax.tree.map(lambda x: jnp.where(keep.reshape(-1, *[1] * (x.ndim - 1)), x, 0), table)
+
+
+@jax.jit
+def remove(bank: Bank, gone: Bool[Array, "slots"]) -> Bank:
+    """Clears some slots, and leaves every other as it is."""
+    entries = _kept(bank.entries, ~gone[bank.entries.owners - 1])
+    return bank._replace(slots=_kept(bank.slots, ~gone), entries=entries)
+
+
+def _insert(table: Table, new: Table) -> tuple[Table, Int[Array, "new"], Bool[Array, ""]]:
+    """Puts the used rows of `new` in the first empty ones. Gives their places, and if all fit."""
+    size, used = len(table.used), new.used
+    empty = jnp.flatnonzero(~table.used, size=len(used), fill_value=size)
+    places = jnp.where(used, empty[used.cumsum() - 1], size).astype(jnp.int32)
+    filled = jax.tree.map(lambda x, y: x.at[places].set(y.astype(x.dtype), mode="drop"), table, new)
+    return filled, places, ~(used & (places == size)).any()
+
+
+def add(bank: Bank, slots: Slots, entries: Entries) -> tuple[Bank, Bool[Array, ""]]:
+    """Adds slots, each in place of any with its question, and says whether there was room."""
+    asked_again = (bank.slots.question_hashes[:, None] == slots.question_hashes).all(-1).any(1)
+    bank = remove(bank, asked_again)
+    slots, places, slots_fit = _insert(bank.slots, slots)
+    owners = jnp.where(entries.used, places[entries.owners - 1] + 1, 0)
+    entries, _, entries_fit = _insert(bank.entries, entries._replace(owners=owners))
+    return bank._replace(slots=slots, entries=entries), slots_fit & entries_fit
+
+
+def grown(bank: Bank, pairs: int, tokens: int) -> Bank:
+    """With room for so many more pairs and answer tokens. A bank that is traced counts as empty.
+
+    Sizes go up by a factor of 4, so that few are ever compiled.
+    """
+
+    def with_room(table: Table, more: int) -> Table:
+        size = old = len(table[0])
+        needed = more + (0 if isinstance(used := table.used, jax.core.Tracer) else int(used.sum()))
+        while size < needed:
+            size *= _GROWTH
+
+        def padded(x: Array) -> Array:
+            return jnp.pad(x, [(0, size - old)] + [(0, 0)] * (x.ndim - 1))
+
+        return table if size == old else jax.tree.map(padded, table)
+
+    return bank._replace(
+        slots=with_room(bank.slots, pairs), entries=with_room(bank.entries, tokens)
+    )
+
+
+def open_gate(model: Decoder, fast_weights: Bank | Delta, questions: Tokens | None) -> Delta:
+    """Gives Δ as it applies to a batch of rows, from each row's question.
+
+    Args:
+        model: θ₀.
+        fast_weights: Δ. Unless it is a bank of the gated rule, it is returned as it is.
+        questions: each row's question with nothing around it, [rows, time]. The gate stays shut for
+            an empty one and, with None, for all.
+
+    Returns:
+        The `fast_weights` for `logits` or `generate` on those rows.
+    """
+    if not isinstance(fast_weights, Bank):
+        return fast_weights
+    return {} if questions is None else _open(model, fast_weights, questions)
+
+
+@jax.jit
+def _open(model: Decoder, bank: Bank, questions: Tokens) -> OpenSlots:
+    cosines = question_keys(model, bank.encoder, questions) @ bank.slots.keys.T
+    cosines = jnp.where(bank.slots.used & (questions.length > 0)[:, None], cosines, -1)
+    of_slots = gates(cosines, bank.threshold, bank.sharpness)
+    of_entries = of_slots[:, bank.entries.owners - 1] * bank.entries.used
+    opened, places = jax.lax.top_k(of_entries, min(LONGEST_ANSWER, of_entries.shape[1]))
+    keys, values, _ = take(bank.entries, places)
+    centres = jnp.broadcast_to(bank.encoder.means[1], keys[:, 0].shape)
+    return OpenSlots(keys, values, opened, of_slots.sum(1), cosines.max(1), centres)
