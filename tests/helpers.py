@@ -28,10 +28,11 @@ def dense(fast_weights):
 
 def slots_of(bank):
     """A bank's keys and values by question and answer, which do not depend on where they lie."""
-    (keys, *hashes), entries = jax.device_get(bank[:2])
+    (keys, bags, *hashes), entries = jax.device_get(bank[:2])
     return {
         tuple(np.hstack(hashes)[n].tolist()): (
             keys[n],
+            bags[n],
             *(x[entries.owners == n + 1] for x in entries[:2]),
         )
         for n in np.flatnonzero(bank.slots.used)

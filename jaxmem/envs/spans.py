@@ -1,6 +1,7 @@
 """Cutting turns into spans, on the host."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import jax
@@ -11,8 +12,9 @@ from jaxmem.data.dates import dated
 from jaxmem.data.episodes import Turn
 from jaxmem.envs.stream import StreamShape
 from jaxmem.errors import require
-from jaxmem.memory.rows import Pairs, encode_pairs
+from jaxmem.memory.rows import CONTEXT, Pairs, encode_pairs
 from jaxmem.models.tokenizer import Tokenizer
+from jaxmem.tokens import Tokens, padded
 
 _LEAST_ROOM = 4  # tokens of text that must fit beside a date and a name
 
@@ -81,6 +83,18 @@ def ready_pairs(
     real = np.arange(counts.max(initial=least[0])) < counts[:, None]
     table = take(flat, real.cumsum().reshape(real.shape) * real).where(real)
     return table._replace(sources=np.indices(real.shape, np.int32)[0])
+
+
+def contexts_of(spans: Iterable[Span], before: Sequence[int] = ()) -> list[list[int]]:
+    """For each span, the last tokens of the text up to its end."""
+    ids = (span.ids for span in spans)
+    return list(accumulate(ids, lambda old, new: (old + new)[-CONTEXT:], initial=[*before]))[1:]
+
+
+def with_contexts(pairs: Pairs, contexts: Sequence[Sequence[int]]) -> Pairs:
+    """Adds a context to each pair of a table, in numpy. They are listed span by span."""
+    ids, mask = (x.reshape(*pairs.sources.shape, CONTEXT) for x in padded(contexts, CONTEXT))
+    return pairs._replace(contexts=Tokens(ids, mask))
 
 
 def split_tokens(ids: list[int], tokenizer: Tokenizer, room: int) -> Iterator[list[int]]:

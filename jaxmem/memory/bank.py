@@ -1,6 +1,6 @@
 """A bank of slots, which is Δ under the gated rule: adding slots, removing them, and opening them.
 
-A slot is one pair: its question's key, and a key and a value for each token of its answer. Zeros
+A slot is one pair: the keys that open it, and a key and a value for each token of its answer. Zeros
 are empty room, so a bank grows by padding.
 """
 
@@ -12,14 +12,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmem.batching import take
-from jaxmem.memory.gate import Encoder, gates, question_keys, without_mark
-from jaxmem.memory.rows import Rows
+from jaxmem.memory.gate import Encoder, gates, overlaps, question_keys, without_mark
+from jaxmem.memory.rows import CONTEXT, Rows
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Delta
 from jaxmem.models.slots import OpenSlots
-from jaxmem.tokens import Tokens
+from jaxmem.tokens import Tokens, join
 
 LONGEST_ANSWER = 256  # tokens that a question can open
+BAG = CONTEXT + 32
 _GROWTH = 4
 Table = TypeVar("Table", "Slots", "Entries")
 
@@ -28,8 +29,10 @@ class Slots(NamedTuple):
     """A row for each pair."""
 
     keys: Float[Array, "slots key"]
+    bags: Int[Array, "slots BAG"]
+    """The sparse keys: token ids plus 1, sorted."""
     question_hashes: UInt32[Array, "slots 2"]
-    answer_hashes: UInt32[Array, "slots 2"]
+    content_hashes: UInt32[Array, "slots 2"]
     """The two tell which slot to replace or remove. No read uses them."""
 
     @property
@@ -58,10 +61,22 @@ class Bank(NamedTuple):
     encoder: Encoder
     threshold: Float[Array, ""]
     sharpness: Float[Array, ""]
+    overlap: Float[Array, ""]
+
+
+def _contexts(rows: Rows) -> Tokens:
+    return Tokens.empty(len(rows.targets), 0) if rows.contexts is None else rows.contexts
+
+
+def bags(rows: Rows) -> Int[Array, "rows BAG"]:
+    """The tokens of each row's question, and as many of its context's last as then fit."""
+    newest_first = jax.tree.map(lambda x: x[:, ::-1], _contexts(rows))
+    ids, mask = join(rows.questions, newest_first, Tokens.empty(BAG)).where(rows.real).pack(BAG)
+    return jnp.sort((ids + 1) * mask)
 
 
 def hashes(encoder: Encoder, rows: Rows) -> tuple[UInt32[Array, "rows 2"], UInt32[Array, "rows 2"]]:
-    """64 bits of each row's question and of its answer, whatever their padding. Zeros if empty."""
+    """64 bits of each row's question, and of its answer and context. Zeros for an empty row."""
 
     def hashed(tokens: Tokens) -> Array:
         ids, mask = tokens.pack()
@@ -70,7 +85,8 @@ def hashes(encoder: Encoder, rows: Rows) -> tuple[UInt32[Array, "rows 2"], UInt3
         return (((ids + 1) * mask).astype(jnp.uint32)[..., None] * factors).sum(1, jnp.uint32)
 
     answers = Tokens(rows.tokens.ids, rows.tokens.mask & rows.targets)
-    return hashed(without_mark(rows.questions, encoder.mark)), hashed(answers)
+    contents = join(answers, _contexts(rows)).where(rows.real)
+    return hashed(without_mark(rows.questions, encoder.mark)), hashed(contents)
 
 
 def _kept(table: Table, keep: Array) -> Table:
@@ -145,10 +161,12 @@ def open_gate(model: Decoder, fast_weights: Bank | Delta, questions: Tokens | No
 @jax.jit
 def _open(model: Decoder, bank: Bank, questions: Tokens) -> OpenSlots:
     cosines = question_keys(model, bank.encoder, questions) @ bank.slots.keys.T
-    cosines = jnp.where(bank.slots.used & (questions.length > 0)[:, None], cosines, -1)
-    of_slots = gates(cosines, bank.threshold, bank.sharpness)
+    shared = overlaps(bank.encoder, questions, bank.slots.bags)
+    scores = (1 - bank.overlap) * cosines + bank.overlap * shared
+    scores = jnp.where(bank.slots.used & (questions.length > 0)[:, None], scores, -1)
+    of_slots = gates(scores, bank.threshold, bank.sharpness)
     of_entries = of_slots[:, bank.entries.owners - 1] * bank.entries.used
     opened, places = jax.lax.top_k(of_entries, min(LONGEST_ANSWER, of_entries.shape[1]))
     keys, values, _ = take(bank.entries, places)
     centres = jnp.broadcast_to(bank.encoder.means[1], keys[:, 0].shape)
-    return OpenSlots(keys, values, opened, of_slots.sum(1), cosines.max(1), centres)
+    return OpenSlots(keys, values, opened, of_slots.sum(1), scores.max(1), centres)

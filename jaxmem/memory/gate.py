@@ -3,6 +3,9 @@
 A key joins three views of the question, which the model reads with nothing around it: its tokens'
 embeddings, weighted towards rare ones; its mean state in the middle of the model; and its last
 state there. Each is whitened against the ways in which wordings of one question differ.
+
+A slot also has a sparse key: the tokens of its question and of the text around its source. It finds
+a pair whose own question is vague, and tells rare names apart.
 """
 
 from typing import NamedTuple
@@ -24,6 +27,9 @@ from jaxmem.tokens import Tokens, join
 VIEW_SHARES = (0.25, 0.5, 0.25)  # of a cosine
 NEAREST = 4  # no more slots than this open
 _RARE = 0.003  # a token in this share of all questions has half the weight of an unseen one
+_PRIOR = (
+    32  # imagined slots of ordinary questions, so that a small bank knows which tokens are rare
+)
 _LINE = 128  # tokens that go through the model at once
 _BATCH = 100  # questions that are packed together, at a cost that grows with their square
 
@@ -121,17 +127,33 @@ def _whitened(views: Array, groups: Array, rewording: float, damping: float) -> 
     return jax.lax.map(fit, rearrange(views, "rows views d -> views rows d"))
 
 
-def gates(
-    cosines: Float[Array, "rows slots"], threshold: Array, sharpness: Array
+def overlaps(
+    encoder: Encoder, questions: Tokens, bags: Int[Array, "slots size"]
 ) -> Float[Array, "rows slots"]:
-    """gᵢ = wᵢ / (1 + Σ w), where wᵢ = exp(β max(cᵢ − θ, 0)) − 1 for the nearest few, and else 0.
+    """The share of a question's tokens that are in each bag, by their inverse frequency in bags."""
+    count = bags.any(1).sum()
+
+    def of(question: Tokens) -> Float[Array, "slots"]:
+        found = (question.ids[:, None, None] + 1 == bags).any(-1)
+        usual = _RARE / encoder.token_weights[question.ids] - _RARE
+        frequencies = (found.sum(1) + _PRIOR * usual + 0.5) / (count + _PRIOR + 1)
+        weights = -jnp.log(frequencies) * question.mask
+        return weights @ found / jnp.maximum(weights.sum(), 1e-6)
+
+    return jax.lax.map(of, without_mark(questions, encoder.mark))
+
+
+def gates(
+    scores: Float[Array, "rows slots"], threshold: Array, sharpness: Array
+) -> Float[Array, "rows slots"]:
+    """gᵢ = wᵢ / (1 + Σ w), where wᵢ = exp(β max(sᵢ − θ, 0)) − 1 for the nearest few, and else 0.
 
     It is a softmax with an entry for "no slot", made exactly 0 at the threshold and below.
     """
-    top, places = jax.lax.top_k(cosines, NEAREST)
+    top, places = jax.lax.top_k(scores, NEAREST)
     excess = sharpness * jax.nn.relu(top - threshold)
     largest = jax.lax.stop_gradient(excess[:, :1])
     none = jnp.exp(-largest)
     weights = jnp.where(excess > 0, jnp.exp(excess - largest) - none, 0)
     shares = weights / (none + weights.sum(1, keepdims=True))
-    return jnp.put_along_axis(jnp.zeros_like(cosines), places, shares, 1, inplace=False)
+    return jnp.put_along_axis(jnp.zeros_like(scores), places, shares, 1, inplace=False)

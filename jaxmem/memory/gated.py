@@ -18,7 +18,7 @@ from jaxmem.batching import run_if, take
 from jaxmem.data.arrays import load_arrays
 from jaxmem.data.bundled import GATE
 from jaxmem.errors import require, require_positive
-from jaxmem.memory.bank import LONGEST_ANSWER, Bank, Entries, Slots, add, hashes
+from jaxmem.memory.bank import BAG, LONGEST_ANSWER, Bank, Entries, Slots, add, bags, hashes
 from jaxmem.memory.calibration import token_statistics
 from jaxmem.memory.gate import NEAREST, VIEW_SHARES, Encoder, fit_encoder, question_keys
 from jaxmem.memory.learned import load_params
@@ -49,6 +49,8 @@ class GatedParams(NamedTuple):
     """θ"""
     sharpness: Float[Array, ""]
     """β"""
+    overlap: Float[Array, ""]
+    """λ"""
     step_size: Float[Array, ""]
     """η"""
 
@@ -92,8 +94,10 @@ def fit_values(
 class Gated:
     """Stores each pair in a slot of a bank that grows, behind a gate that reads the question."""
 
-    threshold: float = 0.3
-    """θ: the cosine with a slot's question at which its gate starts to open."""
+    threshold: float = 0.33
+    """θ: the score at which a slot's gate starts to open."""
+    overlap: float = 0.45
+    """λ: the part of a score that is from shared tokens. The rest is the questions' cosine."""
     sharpness: float = 200.0
     """β: how fast it opens, and how much the nearest slot outweighs the next."""
     step: float = 2.0
@@ -117,6 +121,7 @@ class Gated:
     def __post_init__(self) -> None:
         require_positive(self, "sharpness", "step", "steps", "damping")
         require(0 < self.threshold < 1, "threshold must be above 0 and below 1.")
+        require(0 <= self.overlap <= 1, "overlap must be from 0 to 1.")
         require(self.slots >= NEAREST, f"slots must be {NEAREST} or more.")
         require(self.rewording >= 0, "rewording must be 0 or more.")
         require(self.calibration_questions >= 16, "calibration_questions must be 16 or more.")
@@ -137,16 +142,19 @@ class Gated:
             encoder = Encoder(*(jnp.asarray(stored[name], dtype) for name in Encoder._fields))
         else:
             encoder = self.calibrate(model, generic)
-        scalars = (jnp.asarray(x, dtype) for x in (self.threshold, self.sharpness, self.step))
+        settings = self.threshold, self.sharpness, self.overlap, self.step
+        scalars = (jnp.asarray(x, dtype) for x in settings)
         return GatedParams(*encoder, token_statistics(model)[1], *scalars)
 
     def init(self, model: Decoder, params: GatedParams) -> MemoryState:
         width, dtype = model.config.width, model.memory_dtype
         none, size = jnp.zeros((self.slots, 2), jnp.uint32), _TOKENS_PER_SLOT * self.slots
-        slots = Slots(jnp.zeros((self.slots, len(VIEW_SHARES) * width), dtype), none, none)
+        keys = jnp.zeros((self.slots, len(VIEW_SHARES) * width), dtype)
+        slots = Slots(keys, jnp.zeros((self.slots, BAG), jnp.int32), none, none)
         factor = jnp.zeros((size, width), dtype)
         entries = Entries(factor, factor, jnp.zeros(size, jnp.int32))
-        return MemoryState(Bank(slots, entries, params.encoder, params.threshold, params.sharpness))
+        gate = params.encoder, params.threshold, params.sharpness, params.overlap
+        return MemoryState(Bank(slots, entries, *gate))
 
     def write(
         self,
@@ -161,11 +169,11 @@ class Gated:
             f"The gated rule writes answers of up to {LONGEST_ANSWER * 3 // 4} tokens.",
         )
         bank: Bank = state.fast_weights
-        asked, _ = hashes(bank.encoder, rows := lesson.rows.where(lesson.rows.real))
-        asked_again = jnp.triu((asked[:, None] == asked).all(-1), 1).any(1)
-        rows = rows.where(~asked_again)
+        asked, content = hashes(bank.encoder, rows := lesson.rows.where(lesson.rows.real))
+        newest = ~jnp.triu((asked[:, None] == asked).all(-1), 1).any(1)
+        rows = rows.where(newest)
         keys = question_keys(model, bank.encoder, rows.questions)
-        slots = Slots(keys, *hashes(bank.encoder, rows))
+        slots = Slots(keys, bags(rows), asked * newest[:, None], content)
 
         size = min(max(_LINE, rows.tokens.width), rows.targets.size)
         lines = pack_rows(lesson.replace(rows=rows), size, max(size // 3, lesson.longest_answer))

@@ -16,6 +16,8 @@ from jaxmem.models.template import Template
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, join
 
+CONTEXT = 128  # tokens
+
 
 class Pairs(NamedTuple):
     """Tokenised pairs. A question starts without a space and an answer with one."""
@@ -24,13 +26,15 @@ class Pairs(NamedTuple):
     answers: Tokens
     sources: Int[Array, "*pairs"]
     """The number of the span that each pair came from."""
+    contexts: Tokens | None = None
+    """The last `CONTEXT` tokens of the text, up to the end of each pair's span."""
 
     @property
     def real(self) -> Bool[Array, "*pairs"]:
         return self.questions.mask.any(-1) & self.answers.mask.any(-1)
 
     def where(self, keep: Bool[Array, "*pairs"]) -> "Pairs":
-        return Pairs(self.questions.where(keep), self.answers.where(keep), self.sources)
+        return self._replace(questions=self.questions.where(keep), answers=self.answers.where(keep))
 
 
 class Rows(NamedTuple):
@@ -44,6 +48,8 @@ class Rows(NamedTuple):
     """Each multiplies its row's loss."""
     asking: Bool[Array, "rows time"] | None = None
     """The question's own tokens, without the prompt's. None stands for all but the targets."""
+    contexts: Tokens | None = None
+    """As in `Pairs`. The model does not read them."""
 
     @property
     def questions(self) -> Tokens:
@@ -106,8 +112,8 @@ def make_lesson(template: Template, end: Tokens, pairs: Pairs) -> WriteBatch:
     targets = tokens.mask & (jnp.arange(tokens.width) >= asked.length[:, None])
     places = jnp.arange(tokens.width) - template.tokens_before("question")
     asking = (places >= 0) & (places < pairs.questions.length[:, None])
-    rows = Rows(tokens, targets, pairs.sources, jnp.ones(len(targets)), asking).where(pairs.real)
-    return WriteBatch(template.head, rows, pairs.answers.width + end.width)
+    rows = Rows(tokens, targets, pairs.sources, jnp.ones(len(targets)), asking, pairs.contexts)
+    return WriteBatch(template.head, rows.where(pairs.real), pairs.answers.width + end.width)
 
 
 def text_lesson(prefix: Tokens, text: Tokens, width: int = 65) -> WriteBatch:

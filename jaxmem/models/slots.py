@@ -27,7 +27,7 @@ class OpenSlots(NamedTuple):
     openness: Float[Array, "rows"]
     """The sum of the slots' gates: exactly 0 where the gate is shut, and at most 1."""
     nearest: Float[Array, "rows"]
-    """The cosine of the question with the nearest slot."""
+    """The nearest slot's score for the question, up to 1."""
     centres: Float[Array, "rows width"]
     """μ, the same in each row."""
 

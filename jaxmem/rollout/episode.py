@@ -17,7 +17,7 @@ from jaxmem.batching import run_if, select, take
 from jaxmem.envs.base import Cue, Observation, Spans
 from jaxmem.envs.stream import Chunk, Exchange
 from jaxmem.memory.bank import Bank, open_gate
-from jaxmem.memory.rows import Pairs, WriteBatch, make_lesson, text_lesson
+from jaxmem.memory.rows import CONTEXT, Pairs, WriteBatch, make_lesson, text_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport, write
 from jaxmem.models.fast_weights import Delta
 from jaxmem.rollout.agents import Agent, DecodeConfig, ReadConfig
@@ -46,6 +46,8 @@ class State(NamedTuple):
     actions: Tokens
     """A row for each turn of a task."""
     notebook: Notebook | None = None
+    before: Tokens | None = None
+    """The last tokens before the context, for the keys of a bank."""
 
 
 class Step(NamedTuple):
@@ -109,6 +111,8 @@ def start(
         actions=actions,
         notebook=Notebook.empty(reading.managing) if reading.managing else None,
     )
+    if isinstance(state.memory.fast_weights, Bank):
+        state = state._replace(before=Tokens.empty(CONTEXT))
     return make_room(reading, state, segment)
 
 
@@ -167,6 +171,9 @@ def _consolidate(
     if reading.extraction:
         assert params.extractor is not None
         pairs, action = run_if(triggered, partial(_extract, reading, params), state)
+        if state.before is not None and pairs.contexts is None:
+            pairs, last = _with_contexts(pairs, state.before, state.context.tokens)
+            state = state._replace(before=select(triggered, last, state.before))
         record = record._replace(extraction=action, pairs=pairs)
         earlier = with_newest(earlier, pairs, params.extractor.grammar)
     elif reading.summary:
@@ -186,6 +193,15 @@ def _consolidate(
         memory, report = write(reading.rule, params.model, params.rule, memory, lesson)
         record = record._replace(write=report)
     return state._replace(earlier=earlier, memory=memory), record
+
+
+def _with_contexts(pairs: Pairs, before: Tokens, spans: Tokens) -> tuple[Pairs, Tokens]:
+    """Gives each pair the text up to the end of its span. Also returns the last such text."""
+    text, ends = join(before, spans.flatten()).pack(), before.length + spans.length.cumsum()
+    places = jnp.maximum(ends - CONTEXT, 0)[:, None] + jnp.arange(CONTEXT)
+    contexts = Tokens(text.ids[places], places < ends[:, None])
+    each = jax.tree.map(lambda x: jnp.repeat(x[:, None], pairs.sources.shape[1], 1), contexts)
+    return pairs._replace(contexts=each), take(contexts, -1)
 
 
 def lesson_of(params: Params, record: Step) -> WriteBatch:

@@ -16,10 +16,11 @@ from jaxmem.batching import bucket, in_batches, take
 from jaxmem.data.episodes import Task, Turn
 from jaxmem.data.progress import Report, silent, within
 from jaxmem.envs.host import HostEnvironment, cue_segments
-from jaxmem.envs.spans import Span, cut_spans, ready_pairs
+from jaxmem.envs.spans import Span, contexts_of, cut_spans, ready_pairs, with_contexts
 from jaxmem.envs.stream import StreamShape, stream_segments
 from jaxmem.errors import require
 from jaxmem.memory.bank import open_gate
+from jaxmem.memory.gated import Gated
 from jaxmem.memory.rows import Pairs, WriteBatch, encode_pairs, make_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport
 from jaxmem.models.decoder import Decoder
@@ -216,6 +217,13 @@ class TextAgent:
             pairs is None or len(pairs.sources) == len(spans),
             "The ready pairs come from other turns, or from another span_tokens.",
         )
+        if pairs is not None and isinstance(reading.rule, Gated):
+            # A pair that came with its turn stands alone, as one in a file of pairs does.
+            texts = zip(spans, contexts_of(spans), strict=True)
+            each = [[] if source[span.turns[-1]].pair else ids for span, ids in texts]
+            pairs = with_contexts(
+                pairs, [ids for ids in each for _ in range(pairs.sources.shape[1])]
+            )
         ids = [span.ids for span in spans]
         segments = stream_segments(ids, reading.shape, reading.segment_steps, pairs)
         state = episode.start(reading, self.params, segments[0], key, shown)
@@ -251,6 +259,8 @@ class TextAgent:
             The new memory, and the write's report.
         """
         reading = replace(self.agent.reading, shape=StreamShape(1, 1), segment_steps=2)
+        if pairs.contexts is None:
+            pairs = with_contexts(pairs, [[]] * pairs.sources.size)
         [segment] = stream_segments([[0]], reading.shape, reading.segment_steps, pairs)
         state = episode.start(reading, self.params, segment, jax.random.key(0))
         state = state._replace(memory=memory or state.memory)

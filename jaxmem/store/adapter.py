@@ -140,7 +140,7 @@ def export_adapter(
         right = 0
         for first in range(0, len(asked), _QUIZ_ROWS):
             report(stage, first, len(asked))
-            pairs = pairs_of(base.tokenizer, asked[first : first + _QUIZ_ROWS], _QUIZ_ROWS)
+            pairs = pairs_of(base.tokenizer, asked[first : first + _QUIZ_ROWS], _QUIZ_ROWS, {})
             lesson = jax.jit(make_lesson)(params.template, params.end, take(pairs, 0))
             right += int(quiz(params.model, delta, lesson).right.sum())
         return right

@@ -10,25 +10,20 @@ import jax
 import jax.numpy as jnp
 from msgspec.structs import replace
 
-from jaxmem.data.dates import dated
-from jaxmem.data.episodes import Turn
 from jaxmem.data.files import digest, read_json, write_text
 from jaxmem.data.progress import Report
 from jaxmem.envs.base import Spans
-from jaxmem.envs.spans import cut_spans
-from jaxmem.envs.stream import StreamShape
 from jaxmem.errors import InputError
 from jaxmem.rollout.agents import seed_key
 from jaxmem.rollout.extraction import extract
 from jaxmem.rollout.remote import Found, remote_pairs
-from jaxmem.store.entries import as_turn, statements
 from jaxmem.store.log import Entry
 from jaxmem.store.opening import LoadedModel, extractor_for
 from jaxmem.store.settings import MemorySettings, fixed
+from jaxmem.store.spans import spans_of
 from jaxmem.tokens import Tokens
 
 _SPANS = 32  # in one compiled call, which reads the prompt's examples once
-_LEAST_TEXT = 12  # tokens of a span that a name and a time must leave
 
 _extract = jax.jit(extract, static_argnames="settings")
 
@@ -50,7 +45,8 @@ class EntryExtractor:
         new: dict[Entry, Found] = {
             content: [] for content in map(_content, entries) if content not in known
         }
-        spans = [(entry, ids) for entry in new for ids in self._spans(entry)]
+        tokenizer, settings = self.base.tokenizer, self.settings
+        spans = [(entry, s.ids) for entry in new for s in spans_of(entry, tokenizer, settings)]
         found = self._found([ids for _, ids in spans], report)
         for (owner, _), pairs in zip(spans, found, strict=True):
             new[owner] += pairs
@@ -66,18 +62,6 @@ class EntryExtractor:
             report("extracting", first, len(spans))
             found += self._saved_or_extracted(spans[first : first + _SPANS])
         return found
-
-    def _spans(self, entry: Entry) -> list[list[int]]:
-        if entry.role and entry.role not in self.settings.roles:
-            return []
-        turn, tokenizer, size = as_turn(entry), self.base.tokenizer, self.settings.span_tokens
-        if entry.role:
-            turn = Turn(statements(turn.text), turn.speaker, turn.time)
-        read = dated(turn)
-        heading = f"[{read.time}]\n" * bool(read.time) + f"{read.speaker}:" * bool(read.speaker)
-        if turn.text.strip() and len(tokenizer.encode(heading)) > size - _LEAST_TEXT:
-            turn = Turn(f"{heading} {read.text}")
-        return [span.ids for span in cut_spans([turn], tokenizer, StreamShape(size, size))]
 
     def _saved_or_extracted(self, spans: Sequence[list[int]]) -> list[Found]:
         path = self.scratch / f"{digest(fixed(self.settings), self.seed, spans)}.json"

@@ -23,8 +23,10 @@ from jaxmem.store.folder import MemoryFolder
 from jaxmem.store.log import Log
 from jaxmem.store.opening import LoadedModel, writer_for
 from jaxmem.store.settings import MemorySettings
+from jaxmem.store.spans import pair_contexts
 from jaxmem.store.weights import (
     PAIRS_PER_WRITE,
+    Contexts,
     Texts,
     Weights,
     fits,
@@ -45,15 +47,19 @@ def _hashes(template: Template, end: Tokens, encoder: Encoder, pairs: Pairs) -> 
     return jnp.hstack(hashes(encoder, make_lesson(template, end, take(pairs, 0)).rows))
 
 
-def difference(writer: TextAgent, bank: Bank, pairs: Texts) -> tuple[Bank, Texts]:
+def difference(
+    writer: TextAgent, bank: Bank, pairs: Texts, contexts: Contexts
+) -> tuple[Bank, Texts]:
     """The bank without the slots that these pairs would not leave, and the pairs that it lacks."""
     params, newest = writer.params, dict[tuple[int, ...], Any]()
     for some in in_writes([pair for pair in pairs if fits(writer.tokenizer, pair)]):
-        table = pairs_of(writer.tokenizer, some, PAIRS_PER_WRITE)
+        table = pairs_of(writer.tokenizer, some, PAIRS_PER_WRITE, contexts)
         hashed = _hashes(params.template, params.end, bank.encoder, table).tolist()
         newest |= {tuple(x[:2]): (tuple(x), pair) for x, pair in zip(hashed, some, strict=False)}
     wanted = dict(newest.values())
-    held = list(map(tuple, np.hstack(bank.slots[1:]).tolist()))
+    held = list(
+        map(tuple, np.hstack([bank.slots.question_hashes, bank.slots.content_hashes]).tolist())
+    )
     lacking = wanted.keys() - held
     bank = remove(bank, np.array([slot not in wanted for slot in held]))
     return bank, [pair for slot, pair in wanted.items() if slot in lacking]
@@ -75,14 +81,16 @@ class Replay:
             return Weights(MemoryState({}))
         if found := load_weights(self.folder.weights(names[-1])):
             return found
+        contexts: Contexts = {}
         if self.settings.rule == "gated":
+            contexts = pair_contexts(log, self.base.tokenizer, self.settings)
             # Its slots are independent, so any bank of this memory will do as a start.
             partial = f"{names[0]}-partial"
             starts = [partial, *weight_names(before or log)[-1:]]
             writer, start = self._writer(log, report), self._saved(starts)[1]
             if start is None or not isinstance(start.state.fast_weights, Bank):
                 start = Weights(self.settings.gated.init(writer.params.model, writer.params.rule))
-            bank, pairs = difference(writer, start.state.fast_weights, [*chain(*writes)])
+            bank, pairs = difference(writer, start.state.fast_weights, [*chain(*writes)], contexts)
             tokens = sum(len(writer.tokenizer.encode(answer)) + 1 for _, answer in pairs)
             weights = Weights(MemoryState(bank).with_room(len(pairs), tokens))
             writes, halfway = in_writes(pairs), [partial] * len(pairs)
@@ -90,14 +98,14 @@ class Replay:
             undone, start = self._saved(names[:0:-1])
             weights, first = start or Weights(MemoryState({})), len(writes) - undone
             writes, halfway = writes[first:], names[first + 1 :]
-        weights = self._write(log, weights, writes, report, halfway if save else ())
+        weights = self._write(log, weights, writes, contexts, report, halfway if save else ())
         if save:
             save_weights(self.folder.weights(names[-1]), weights)
         return weights
 
     def from_nothing(self, log: Log, report: Report) -> Weights:
         """Neither reads nor saves a file."""
-        return self._write(log, Weights(MemoryState({})), planned_writes(log), report, ())
+        return self._write(log, Weights(MemoryState({})), planned_writes(log), {}, report, ())
 
     def _saved(self, names: Sequence[str]) -> tuple[int, Weights | None]:
         """The first that loads, and its place."""
@@ -113,6 +121,7 @@ class Replay:
         log: Log,
         weights: Weights,
         writes: Sequence[Texts],
+        contexts: Contexts,
         report: Report,
         names: Sequence[str],
     ) -> Weights:
@@ -121,7 +130,8 @@ class Replay:
         for number, texts in enumerate(writes):
             report("writing", number, len(writes))
             start = weights.state if weights.state.fast_weights else None
-            state, outcome = writer.write(start, pairs_of(writer.tokenizer, texts, PAIRS_PER_WRITE))
+            pairs = pairs_of(writer.tokenizer, texts, PAIRS_PER_WRITE, contexts)
+            state, outcome = writer.write(start, pairs)
             require(
                 not outcome.rejected,
                 f"A write of {self.settings.rule} was not finite, so the memory is unchanged. "

@@ -5,17 +5,18 @@ A file of weights is named by all the writes that went into it, so it can never 
 
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import msgspec
 import numpy as np
 
 from jaxmem.data.arrays import load_arrays, named_leaves, save_arrays
 from jaxmem.data.files import digest
-from jaxmem.envs.spans import ready_pairs
+from jaxmem.envs.spans import ready_pairs, with_contexts
 from jaxmem.memory.bank import Bank, Entries, Slots
 from jaxmem.memory.gate import Encoder
 from jaxmem.memory.graft import GraftState
@@ -33,6 +34,7 @@ LONGEST_QUESTION, LONGEST_ANSWER = 128, 64  # tokens
 _SHORT, _LONG = (40, 20), (LONGEST_QUESTION, LONGEST_ANSWER)
 
 Texts = Sequence[tuple[str, str]]
+Contexts = Mapping[tuple[str, str], list[int]]
 
 
 class Weights(NamedTuple):
@@ -68,6 +70,8 @@ def planned_writes(log: Log) -> list[Texts]:
 def weight_names(log: Log) -> list[str]:
     """The names of the weights before the first write, and after each."""
     start = digest(FORMAT, log.model.sha256, log.settings, log.seed)
+    if log.settings["rule"] == "gated":  # a bank depends on the text too, and not on its writes
+        return [start, digest(start, msgspec.to_builtins(log.parts))]
     return list(accumulate(planned_writes(log), digest, initial=start))
 
 
@@ -85,11 +89,12 @@ def warn_of_long_pairs(tokenizer: Tokenizer, source: str, entries: Sequence[Entr
         )
 
 
-def pairs_of(tokenizer: Tokenizer, texts: Texts, rows: int) -> Pairs:
+def pairs_of(tokenizer: Tokenizer, texts: Texts, rows: int, contexts: Contexts) -> Pairs:
     """Those that are short enough to write, as one span's, in one of only two shapes."""
     kept = [pair for pair in texts if fits(tokenizer, pair)]
     widths = _SHORT if all(fits(tokenizer, pair, _SHORT) for pair in kept) else _LONG
-    return ready_pairs([kept], tokenizer, False, (rows, *widths))
+    table = ready_pairs([kept], tokenizer, False, (rows, *widths))
+    return with_contexts(table, [contexts.get(p, []) for p in kept] + [[]] * (rows - len(kept)))
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
@@ -114,7 +119,7 @@ def _bank(tensors: dict[str, Any]) -> Bank:
         return kind(*(tensors[f"bank.{name}.{field}"] for field in kind._fields))
 
     tables = part("slots", Slots), part("entries", Entries), part("encoder", Encoder)
-    return Bank(*tables, tensors["bank.threshold"], tensors["bank.sharpness"])
+    return Bank(*tables, *(tensors[f"bank.{field}"] for field in Bank._fields[len(tables) :]))
 
 
 def load_weights(path: Path) -> Weights | None:

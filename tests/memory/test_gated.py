@@ -11,8 +11,9 @@ import jaxmem
 from jaxmem.batching import take
 from jaxmem.data.generic import generic_pairs
 from jaxmem.memory.bank import remove
-from jaxmem.memory.gate import NEAREST, gates, question_keys
+from jaxmem.memory.gate import NEAREST, gates, overlaps, question_keys
 from jaxmem.memory.gated import Gated
+from jaxmem.memory.rows import CONTEXT
 from jaxmem.memory.rule import write
 from jaxmem.models.forward import forward
 from jaxmem.tokens import Tokens
@@ -90,6 +91,43 @@ def test_the_gates_follow_their_formula(seed, threshold, sharpness):
     found = jax.jit(gates)(cosines, threshold, sharpness)
     np.testing.assert_allclose(found, weights / (1 + weights.sum(1, keepdims=True)), atol=1e-4)
     assert not found[cosines < threshold - 1e-6].any()
+
+
+@given(st.integers(0, 2**16))
+def test_overlaps_are_shares_of_inverse_frequency(params, seed):
+    rng, encoder = np.random.default_rng(seed), params.encoder
+    held = [set(rng.integers(0, 12, size).tolist()) for size in (5, 0, 8, 1, 6)]
+    asked = [rng.integers(0, 14, size).tolist() for size in (4, 0, 6)]
+    bags = np.array([[0] * (8 - len(bag)) + [token + 1 for token in bag] for bag in held])
+
+    def weight(token):
+        in_calibration = 0.003 * (1 / float(encoder.token_weights[token]) - 1)
+        return np.log((4 + 33) / (sum(token in bag for bag in held) + 32 * in_calibration + 0.5))
+
+    expected = [
+        [sum(weight(t) for t in row if t in bag) / (sum(map(weight, row)) or 1) for bag in held]
+        for row in asked
+    ]
+    found = jax.jit(overlaps)(encoder, Tokens.batch(asked, 7), bags)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_the_words_of_its_source_find_a_pair_whose_question_is_vague(
+    model, params, tokenizer, lesson, questions
+):
+    vague = lesson([("What did she buy?", "a kite"), ("What did she get?", "a lamp")], 8)
+    texts = ["At the zoo I bought a kite.", "At the quay I got a lamp."]
+
+    def answer_opened(texts):
+        contexts = Tokens.batch([*map(tokenizer.encode, texts), *[[]] * 6], CONTEXT)
+        rows = vague.replace(rows=vague.rows._replace(contexts=contexts))
+        bank = write(RULE, model, params, RULE.init(model, params), rows)[0].fast_weights
+        bank = bank._replace(threshold=jnp.float32(0.1))
+        opened = jaxmem.open_gate(model, bank, questions("What of the zoo?", "What of the quay?"))
+        same = (opened.values[:, :1] == bank.entries.values).all(-1)
+        return bank.entries.owners[same.argmax(1)].tolist()
+
+    assert answer_opened(texts) == [1, 2] and answer_opened(texts[::-1]) == [2, 1]
 
 
 def test_a_shut_gate_leaves_the_logits_and_an_open_one_works_after_any_text(

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import jax
@@ -68,7 +69,7 @@ def test_the_scan_equals_a_plain_python_loop(reader, name):
     agent, params = reader(name).agent, reader(name).params
     reading, spans = agent.reading, source(0)
     blank = episode.start(reading, params, segment_of(reader(name), spans), KEY)
-    memory, context, pairs_seen = blank.memory, [], []
+    memory, context, pairs_seen, text = blank.memory, [], [], []
 
     def consolidate(memory):
         padding = [[]] * (reading.shape.spans - len(context))
@@ -78,7 +79,10 @@ def test_the_scan_equals_a_plain_python_loop(reader, name):
             task=blank.task, earlier=blank.earlier, key=KEY,
         )  # fmt: skip
         pairs_seen.append(pairs.answers.to_lists())
+        ends = [len(text) - sum(map(len, context[n + 1 :])) for n in range(reading.shape.spans)]
+        tails = [text[:end][-128:] for end in ends for _ in range(reading.extraction.pairs)]
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pairs)
+        flat = flat._replace(contexts=Tokens.batch(tails, 128))
         lesson = make_lesson(params.template, params.end, flat)
         return write(reading.rule, params.model, params.rule, memory, lesson)[0]
 
@@ -86,6 +90,7 @@ def test_the_scan_equals_a_plain_python_loop(reader, name):
         if sum(map(len, context)) + len(span) > 64:
             memory, context = consolidate(memory), []
         context.append(span)
+        text += span
     if name == "weights":
         memory, context = consolidate(memory), []
 
@@ -155,18 +160,19 @@ def test_answers_after_a_write_equal_a_full_forward_pass(reader):
 
 def test_the_prompt_of_weights_holds_no_source_token(reader):
     weights = reader("weights")
-    state, (_, answers, *_) = run(weights, source(0))
+    state, (steps, answers, *_) = run(weights, source(0))
     shown = [episode.answer_prefix(weights.agent, weights.params, state), answers.prompts]
     assert max(max(row) for tokens in shown for row in tokens.to_lists()) < 505
     # Δ is the only path from the source to the answer.
     blank, (_, unread, *_) = run(weights, [])
-    assert_close(
-        episode.answer(
-            weights.agent, weights.params, state._replace(memory=blank.memory), QUESTIONS
-        ),
-        unread,
+    ask, emptied = (
+        partial(episode.answer, weights.agent, weights.params),
+        state._replace(memory=blank.memory),
     )
-    assert np.abs(answers.generation.log_probs - unread.generation.log_probs).max() > 1e-2
+    assert_close(ask(emptied, QUESTIONS), unread)
+    written = take(take(steps.pairs.questions, steps.pairs.real), slice(2))
+    taught, untaught = (ask(x, written).generation.log_probs for x in (state, emptied))
+    assert np.abs(taught - untaught).max() > 1e-2
 
 
 def test_an_empty_extraction_leaves_delta_unchanged(reader):

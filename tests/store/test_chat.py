@@ -10,6 +10,7 @@ from jaxmem.data.records import Message
 from jaxmem.store.replies import chat_prompt, pieces
 from jaxmem.store.settings import ChatConfig
 from jaxmem.tokens import Tokens
+from tests.helpers import slots_of
 from tests.store.samples import CHAT, PAIRS, asked, delta_of, pairs_of, write_chat, write_pairs
 
 
@@ -26,6 +27,22 @@ def test_observing_and_flushing_is_learning(new_memory, tmp_path, assert_same):
     assert_same(live, stored)
     with pytest.raises(jaxmem.InputError, match="'m1' belongs to another message"):
         live.observe(chat[0] | {"content": "Something else."})
+
+
+def test_a_forgotten_message_leaves_no_word_in_its_neighbours_keys(new_memory, assert_same):
+    chat = [message | {"time": "2026-03-02T09:00"} for message in CHAT]
+    memory, never = new_memory(), new_memory("never")
+    for message in chat:
+        memory.observe(message)
+        memory.flush()
+    before = slots_of(delta_of(memory))
+    memory.forget("m1")
+    never.observe(chat[2])
+    never.flush()
+    assert_same(memory, never)
+    first, (_, now, *_) = min(slots_of(delta_of(memory)).items())
+    [then] = [bag for slot, (_, bag, *_) in before.items() if slot[:2] == first[:2]]
+    assert set(now.tolist()) < set(then.tolist())
 
 
 def test_guesses_and_questions_do_not_become_facts(new_memory):

@@ -1,0 +1,51 @@
+"""A log's entries as spans, and the text that led up to each of its pairs."""
+
+from collections import defaultdict
+
+from jaxmem.data.dates import dated
+from jaxmem.data.episodes import Turn
+from jaxmem.envs.spans import Span, contexts_of, cut_spans
+from jaxmem.envs.stream import StreamShape
+from jaxmem.models.tokenizer import Tokenizer
+from jaxmem.rollout.notes import with_corrections
+from jaxmem.store.entries import as_turn, notes_of, statements
+from jaxmem.store.log import Entry, Log
+from jaxmem.store.settings import MemorySettings
+from jaxmem.store.weights import Contexts
+
+_LEAST_TEXT = 12  # tokens of a span that a name and a time must leave
+
+
+def spans_of(entry: Entry, tokenizer: Tokenizer, settings: MemorySettings) -> list[Span]:
+    """What extraction reads. Of messages, that is the statements of `settings.roles`."""
+    if entry.role and entry.role not in settings.roles:
+        return []
+    turn, size = as_turn(entry), settings.span_tokens
+    if entry.role:
+        turn = Turn(statements(turn.text), turn.speaker, turn.time)
+    read = dated(turn)
+    heading = f"[{read.time}]\n" * bool(read.time) + f"{read.speaker}:" * bool(read.speaker)
+    if turn.text.strip() and len(tokenizer.encode(heading)) > size - _LEAST_TEXT:
+        turn = Turn(f"{heading} {read.text}")
+    return cut_spans([turn], tokenizer, StreamShape(size, size))
+
+
+def pair_contexts(log: Log, tokenizer: Tokenizer, settings: MemorySettings) -> Contexts:
+    """A pair's span is the first that has its answer, from that of the pair before it on.
+
+    A context never reaches into another source, so forgetting a file changes no other's slots.
+    """
+    latest: dict[str, list[int]] = defaultdict(list)
+    found: list[list[int]] = []
+    for part in log.parts:
+        for entry in part.entries:
+            spans, place = spans_of(entry, tokenizer, settings), 0
+            contexts = contexts_of(spans, latest[part.source])
+            texts = [tokenizer.decode(span.ids) for span in spans]
+            for _, answer in entry.pairs:
+                place = next((n for n in range(place, len(spans)) if answer in texts[n]), place)
+                found.append(contexts[place] if spans else [])
+            if spans:
+                latest[part.source] = contexts[-1]
+    numbered = (note._replace(span=number) for number, note in enumerate(notes_of(log)))
+    return {(note.question, note.answer): found[note.span] for note in with_corrections(numbered)}
