@@ -22,6 +22,7 @@ Location = NewType("Location", str)
 """A setting that may name a file. In a TOML file, a relative one is looked for beside it first."""
 _Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 NOWHERE = Location("")
+AUTO = Location("auto")
 TOY = Location("toy")
 """Stands for a small untrained model, and never for a folder."""
 

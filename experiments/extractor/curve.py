@@ -17,10 +17,10 @@ from matplotlib.figure import Figure
 
 import jaxmem
 from jaxmem.data.locomo import read_locomo
-from jaxmem.training.extractor import read_lines
+from jaxmem.training.extractor import extractor_lines
 
 HERE = Path(__file__).parent
-STEPS = (50, 100, 200, 400)
+STEPS = (10, 40, 400)
 _ADVERSARIAL = 5
 
 
@@ -48,12 +48,12 @@ def plot(points: Sequence[dict[str, float]], path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def main(data: Path, run: Path = Path("runs/curve"), questions: int = 100) -> None:
+def main(data: Path, run: Path = Path("runs/curve"), questions: int = 48) -> None:
     """Run it again to resume."""
     recipe = jaxmem.override(jaxmem.Training(), [], HERE / "recipe.toml")
     run.mkdir(parents=True, exist_ok=True)
     (episode := run / "episode.jsonl").write_text(json.dumps(evidence_episode(data, questions)))
-    lines, points = read_lines(HERE / "corpus", recipe), []
+    lines, points = extractor_lines(HERE / "corpus", recipe), []
     for step in (0, *STEPS):
         adapter = run / f"{step}.safetensors"
         if step and not adapter.exists():
@@ -64,11 +64,11 @@ def main(data: Path, run: Path = Path("runs/curve"), questions: int = 100) -> No
             run / f"eval-{step}",
             data=episode,
             agents=["weights"],
-            settings=["dtype=bfloat16", f'extraction.adapter="{adapter if step else ""}"'],
+            settings=[f'extraction.adapter="{adapter if step else ""}"'],
         )
         scores = results["agents"]["weights"]
         low, high = scores["f1_interval"]
-        passages = round(step * sum(map(len, lines)) / len(lines))
+        passages = round(step * sum(len(x.demonstrations) for x in lines) / len(lines))
         points.append({"passages": passages, "f1": scores["f1"], "low": low, "high": high})
         print(points[-1], flush=True)
     plot(points, HERE.parents[1] / "docs/extractor_curve.png")

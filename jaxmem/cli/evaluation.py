@@ -13,8 +13,8 @@ BenchmarkName = Annotated[
     str,
     tyro.conf.arg(
         metavar="BENCHMARK",
-        help="locomo, longmemeval, search, clbench, squad, recall, zsre, gsm8k, eibench, "
-        "chronos, outbound, episodes (your own file), or module:factory.",
+        help="locomo, longmemeval, search, clbench, squad, recall, zsre, personal, gsm8k, "
+        "eibench, chronos, outbound, episodes (your own file), or module:factory.",
     ),
 ]
 

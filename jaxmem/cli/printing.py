@@ -106,7 +106,7 @@ def print_learned(learned: Sequence["Learned"], memory: dict[str, Any]) -> None:
 def print_reply(reply: "Reply", *, with_question: bool) -> None:
     print(f"> {reply.question}\n" * with_question + reply.answer)
     for text, source, message in reply.evidence:
-        print(f"  from {_source(source, message)}: {text}")
+        print(f"  from {_source(source, message)}: {text}".replace("\n", "\n    "))
 
 
 def print_memory(memory: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ _STAGES = {
     "coverage": "Answers whose words are in some pair",
     "evidence_recall": "Evidence that was retrieved",
     "gate_shut": "Questions for which the gate stayed shut",
+    "declined": "Questions that the reader declined",
 }
 _SHOWN_FAILURES = 10
 

@@ -1,6 +1,7 @@
 """The commands on a stored memory."""
 
 import json as json_module
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,8 @@ Folder = Annotated[Path, tyro.conf.arg(metavar="DIR", help="The memory's folder.
 Model = Annotated[
     str | None, tyro.conf.arg(help="A Hugging Face id or a folder. Without it, the memory's own.")
 ]
-Rule = Literal["gated", "graft", "ridge", "sgd"]
+_STDIN = Path("-")
+Rule = Literal["gated", "graft", "ridge", "sgd"]  # `RuleName`, whose module is slow to import
 Seed = Annotated[
     int | None, tyro.conf.arg(help="Seeds all sampling. Without it, the memory's own.")
 ]
@@ -49,9 +51,11 @@ def _print_json(value: Any) -> None:
 
 
 def learn(
-    files: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="FILE")],
+    files: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="FILE")] = (),
     /,
+    *,
     memory: Folder,
+    text: str | None = None,
     model: Model = None,
     rule: Rule | None = None,
     extractor: Extractor = None,
@@ -62,26 +66,36 @@ def learn(
     """Add documents, chats and question-answer pairs to a memory. Run it again to resume.
 
     Args:
-        files: Text, Markdown, JSON, JSON Lines, CSV or TSV.
+        files: Text, Markdown, HTML, DOCX, PDF, JSON, CSV or TSV; a folder of them; or - for stdin.
+        text: A text to learn, in place of a file.
         rule: The write rule of a new memory. Without it, gated.
         dry_run: Print what the files hold as JSON Lines, and load no model.
     """
-    from jaxmem.data.user_files import read_file
+    from jaxmem.data.files import decode
+    from jaxmem.data.user_files import LARGEST_MEGABYTES, read_files, read_string
+    from jaxmem.store.log import source_of, text_source
 
-    require(bool(files), "Name at least one file to learn.")
-    read = {file: read_file(file) for file in files}  # so that a bad file starts no memory
+    require(bool(files) or text is not None, "Name at least one file to learn, or give --text.")
+    read = read_files(file for file in files if file != _STDIN)  # so a bad one starts no memory
+    texts = [] if text is None else [read_string(text, "--text")]
+    if _STDIN in files:
+        data = sys.stdin.buffer.read(LARGEST_MEGABYTES * 10**6 + 1)
+        texts.append(read_string(decode(Path("stdin"), data), "stdin"))
+    sources = {str(file) if dry_run else source_of(file): found for file, found in read.items()}
+    sources |= {text_source(records): records for records in texts}
     if dry_run:
-        for file, records in read.items():
+        for source, records in sources.items():
             for record in records:
                 fields = dict(zip(record._fields[:2], record, strict=False))
-                _print_json({"source": str(file), "kind": type(record).__name__.lower()} | fields)
+                kind = type(record).__name__.lower().removeprefix("detailed").removeprefix("table")
+                _print_json({"source": source, "kind": kind} | fields)
         return
 
     from jaxmem.cli.printing import print_learned
 
     settings = [*with_extractor(set, extractor), *[f"rule={rule}"] * bool(rule)]
     with _opened(memory, model, settings, seed, new=True) as opened:
-        learned = opened.learn(*files)
+        learned = opened.learn_records(sources)
     print_learned(learned, opened.show())
 
 
@@ -142,7 +156,7 @@ def forget(
     """Remove a source or a message from the notes and from the weights.
 
     Args:
-        source: A file that was learned, or FILE#ID for one message. show lists both.
+        source: A file or a folder that was learned, or FILE#ID for one message. show lists both.
     """
     with _opened(memory, model, set, seed) as opened:
         forgotten = opened.forget(source)

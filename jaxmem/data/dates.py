@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
+from typing import Any
 
 from jaxmem.data.episodes import Turn
 
@@ -18,7 +19,8 @@ _DAYS = {
     "tomorrow": 1,
     "the day after tomorrow": 2,
 }
-_WORDED = re.compile(r"\b(\d{1,2} [A-Za-z]+|[A-Za-z]+ \d{1,2}) \d{4}\b")
+_WORDED = re.compile(r"\b(\d{1,2}\w{0,2} [A-Za-z]+\.?|[A-Za-z]+\.? \d{1,2}\w{0,2}),? \d{4}\b")
+_YEAR_FIRST = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_. ]?(\d\d)[-_. ]?(\d\d)(?!\d)")
 _UNIT = "day|week|month|year"
 _WAYS = {"last": -1, "this past": -1, "this": 0, "next": 1}
 _SHORT_DAYS = "mon|tues?|wed|thur?s?|fri"  # "sat" and "sun" are words too
@@ -34,18 +36,51 @@ _RELATIVE = re.compile(
 
 
 @lru_cache(maxsize=4096)
-def parse_day(time: str) -> date | None:
-    """Parses ISO 8601, Unix seconds or milliseconds, or a date whose month is a word."""
+def _written(time: str) -> datetime | None:
+    """A whole date, in any language. 01/02/2024 is none, since it could be either of two."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(time)
+    if len(time) > 60 or not re.search(r"(?<!\d)(19|20)\d\d(?!\d)", time):
+        return None
+    import dateparser  # it is slow to import
+
+    strict: Any = {"STRICT_PARSING": True, "PARSERS": ["absolute-time"]}
+    orders = ["YMD"] if re.match(r"\d{4}", time) else ["DMY", "MDY"]
+    found = {dateparser.parse(time, settings=strict | {"DATE_ORDER": x}) for x in orders} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def is_date(text: str) -> bool:
+    return not text.isdecimal() and _written(text) is not None
+
+
+def parse_time(time: str) -> datetime | None:
+    """Parses Unix seconds or milliseconds, or a written date. One with no zone counts as UTC."""
     if re.fullmatch(r"(\d{9,10}|\d{12,13})(\.\d+)?", time):
         seconds = float(time)
-        return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC).date()
-    with suppress(ValueError):
-        return datetime.fromisoformat(time).date()
-    if found := _WORDED.search(re.sub(r"(?<=\d)(st|nd|rd|th)\b|[,.]", "", time)):
-        for layout in ("%d %B %Y", "%B %d %Y", "%d %b %Y", "%b %d %Y"):
-            with suppress(ValueError):
-                return datetime.strptime(found[0], layout).date()
-    return None
+        return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC)
+    found = _written(time) or (_written(part[0]) if (part := _WORDED.search(time)) else None)
+    return found and found.replace(tzinfo=found.tzinfo or UTC)
+
+
+def parse_day(time: str) -> date | None:
+    return found.date() if (found := parse_time(time)) else None
+
+
+def is_before(time: str, other: str) -> bool:
+    """Whether that is known. A date with no hour is before no time of its own day."""
+    first, second = parse_time(time), parse_time(other)
+    if not (first and second):
+        return False
+    has_hours = first.time() != first.min.time() != second.time()
+    return first < second if has_hours else first.date() < second.date()
+
+
+def date_in(name: str) -> str:
+    """The date in a file's name, such as `2025-03-14 vet` or `vet_14_March_2025`, if it has one."""
+    numbers, words = _YEAR_FIRST.search(name), _WORDED.search(re.sub("[-_]", " ", name))
+    day = parse_day("-".join(numbers.groups()) if numbers else words[0] if words else name)
+    return day.isoformat() if day and (numbers or not name.isdecimal()) else ""
 
 
 def spell(day: date) -> str:
@@ -94,6 +129,13 @@ def with_dates(text: str, said: date) -> str:
             return match[0]
 
     return _RELATIVE.sub(annotated, text)
+
+
+def as_date(answer: str, said: date | None) -> str:
+    """An answer that ends in its one relative time becomes the date. Any other is `with_dates`."""
+    annotated = with_dates(answer, said) if said else answer
+    alone = re.fullmatch(r"[^()]* \(([^()]*)\)", annotated)
+    return alone[1] if alone and annotated != answer else annotated
 
 
 def dated(turn: Turn) -> Turn:

@@ -1,6 +1,5 @@
-"""Reads users' text and JSON files in any common encoding, and writes files atomically."""
+"""Reads users' text in any encoding and jaxmem's own as UTF-8, and writes files atomically."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -11,24 +10,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import chardet
 from filelock import FileLock, Timeout
 
 from jaxmem.errors import InputError, require
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = "{} is not a text file. If it should be, save it as UTF-8."
+_SAMPLE = 10**6  # bytes that tell the encoding of a file that is streamed
 
 
-def read_text(path: Path, megabytes: int | None = None) -> str:
-    """The file's text with `\\n` line ends: Unicode with a byte order mark, UTF-8, or ANSI."""
+def read_bytes(path: Path, megabytes: int | None = None) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(megabytes and megabytes * 10**6 + 1)
@@ -38,45 +30,55 @@ def read_text(path: Path, megabytes: int | None = None) -> str:
         not megabytes or len(data) <= megabytes * 10**6,
         f"{path} is larger than the limit of {megabytes} MB. Split it.",
     )
-    for encoding in _encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            require(bool(text.strip()), f"{path} is empty.")
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(_NOT_TEXT.format(path))
+    return data
+
+
+def _encoding(path: Path, data: bytes) -> str:
+    eras = chardet.EncodingEra.MODERN_WEB  # with DOS's code pages, a short text's £ turns Greek
+    found = chardet.detect(data, encoding_era=eras, max_bytes=len(data) + 1)["encoding"]
+    if found is None:
+        raise InputError(_NOT_TEXT.format(path))
+    return found
+
+
+def decode(path: Path, data: bytes) -> str:
+    """A user's text, with `\\n` line ends."""
+    try:
+        text = data.decode(_encoding(path, data))
+    except UnicodeDecodeError:
+        raise InputError(_NOT_TEXT.format(path)) from None
+    require("\0" not in text, _NOT_TEXT.format(path))
+    require(bool(text.strip()), f"{path} is empty.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, megabytes: int | None = None) -> str:
+    return decode(path, read_bytes(path, megabytes))
 
 
 def text_chunks(path: Path, characters: int) -> Iterator[str]:
     """`read_text` in pieces, for a file that is too large to hold."""
     try:
         with path.expanduser().open("rb") as file:
-            encodings = _encodings(file.read(4))
-        encoding = next((name for name in encodings if _decodes(path, name)), None)
-        require(encoding is not None, _NOT_TEXT.format(path))
-        with path.expanduser().open(encoding=encoding) as text:
+            encoding = _encoding(path, file.read(_SAMPLE))
+        with path.expanduser().open(encoding=encoding.replace("ascii", "utf-8")) as text:
             yield from iter(lambda: text.read(characters), "")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _encodings(start: bytes) -> list[str]:
-    marked = [name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)]
-    return marked[:1] or ["utf-8", "windows-1252"]
-
-
-def _decodes(path: Path, encoding: str) -> bool:
-    try:
-        with path.expanduser().open(encoding=encoding) as text:
-            return not any("\0" in chunk for chunk in iter(lambda: text.read(1 << 20), ""))
     except UnicodeDecodeError:
-        return False
+        raise InputError(_NOT_TEXT.format(path)) from None
+
+
+def read_utf8(path: Path) -> str:
+    """A file of jaxmem's or of a model's, whose encoding is never guessed."""
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is damaged: byte {error.start} is not UTF-8.") from error
 
 
 def read_json(path: Path) -> Any:
-    text = read_text(path)
+    text = read_utf8(path)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -155,3 +157,8 @@ def exclusively(folder: Path, wait: float = 0) -> Iterator[None]:
         raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
     with lock:
         yield
+
+
+def text_files(path: Path) -> list[Path]:
+    """A file, or the .txt files of a folder."""
+    return sorted(path.glob("*.txt")) if (path := path.expanduser()).is_dir() else [path]

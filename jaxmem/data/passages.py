@@ -12,11 +12,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxmem.data.dates import parse_day, with_dates
-from jaxmem.data.files import read_text
+from jaxmem.data.dates import as_date, parse_day, with_dates
+from jaxmem.data.files import read_text, text_files
 from jaxmem.errors import InputError, require
-
-_DATE_ALONE = re.compile(r"[^()]* \(([^()]*)\)")
 
 
 class CorpusPair(NamedTuple):
@@ -35,9 +33,7 @@ class CorpusPassage(NamedTuple):
 
 def read_passages(path: Path) -> list[CorpusPassage]:
     """Of one file, or of all the .txt files in a folder."""
-    path = path.expanduser()
-    files = sorted(path.glob("*.txt")) if path.is_dir() else [path]
-    passages = [passage for file in files for passage in _read(file)]
+    passages = [passage for file in text_files(path) for passage in _read(file)]
     require(bool(passages), f"{path} holds no passage.")
     return passages
 
@@ -56,8 +52,7 @@ def _read(path: Path) -> list[CorpusPassage]:
             )
             forms = [answer]
             if day and (annotated := with_dates(answer, day)) != answer:
-                alone = _DATE_ALONE.fullmatch(annotated)
-                forms = [alone[1] if alone and question.startswith("When") else annotated, answer]
+                forms = [as_date(answer, day) if question.startswith("When") else annotated, answer]
             passages[-1].facts.append(_located(passages[-1], forms, f"{question}?", place))
             passages[-1].facts.sort()
         elif text := line.strip().replace("\\n", "\n"):

@@ -1,16 +1,14 @@
-"""BM25 over stemmed words."""
+"""BM25 over the terms of lines of text."""
 
 import logging
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from types import ModuleType
 from typing import Protocol
 
 import numpy as np
-from nltk.stem import PorterStemmer
 
-stem = lru_cache(maxsize=100_000)(PorterStemmer().stem)
+from jaxmem.data.terms import query_terms, terms
 
 
 @cache
@@ -20,15 +18,6 @@ def _bm25s() -> ModuleType:
 
     logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets its own to DEBUG
     return bm25s
-
-
-@cache
-def _stopwords() -> frozenset[str]:
-    return frozenset(_bm25s().stopwords.STOPWORDS_EN_PLUS)
-
-
-def _terms(text: str) -> list[str]:
-    return [stem(word) for word in re.findall(r"\w+", text.lower()) if word not in _stopwords()]
 
 
 class Ranker(Protocol):
@@ -44,19 +33,31 @@ class Index:
     def __init__(self, documents: Iterable[str]) -> None:
         self._documents = list(dict.fromkeys(documents))
         self._bm25 = None
-        terms = [_terms(document) for document in self._documents]
-        if any(terms):
+        found = [terms(document) for document in self._documents]
+        if any(found):
             self._bm25 = _bm25s().BM25()
-            self._bm25.index(terms, show_progress=False)
+            self._bm25.index(found, show_progress=False)
+
+    def scores(self, query: str) -> dict[str, float]:
+        """Of the documents that share a word with the query."""
+        if self._bm25 is None or not (wanted := query_terms(query)):
+            return {}
+        scores = self._bm25.get_scores(wanted)
+        return {self._documents[n]: float(scores[n]) for n in np.flatnonzero(scores > 0)}
 
     def search(self, query: str, hits: int) -> list[str]:
-        """The best documents that share a word with the query, best first; ties go to the later."""
-        terms = _terms(query)
-        if self._bm25 is None or not terms:
-            return []
-        scores = self._bm25.get_scores(terms)
-        best = np.argsort(scores, kind="stable")[::-1][:hits]
-        return [self._documents[index] for index in best if scores[index] > 0]
+        """The best of those, best first. Ties go to the later."""
+        scores = self.scores(query)
+        return sorted(scores, key=scores.__getitem__)[::-1][:hits]
+
+
+def scores_of(ranker: Ranker, query: str, documents: Sequence[str]) -> np.ndarray:
+    """0 for no match. A ranker that gives an order alone scores by reciprocal rank."""
+    if isinstance(ranker, Index):
+        found = ranker.scores(query)
+    else:
+        found = {x: 1 / rank for rank, x in enumerate(ranker.search(query, len(documents)), 1)}
+    return np.array([found.get(document, 0.0) for document in documents])
 
 
 class Linked:

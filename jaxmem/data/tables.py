@@ -1,4 +1,4 @@
-"""Reads pairs from CSV and TSV files, whether saved by a spreadsheet or typed by hand.
+"""Reads pairs or ordinary rows from CSV and TSV files, saved by a spreadsheet or typed by hand.
 
 The `csv` module cannot do both: it either drops the quotes of `"Salt Orchard" by Ines Varga`, or
 keeps those that a spreadsheet puts around a cell.
@@ -6,25 +6,28 @@ keeps those that a spreadsheet puts around a cell.
 
 import logging
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import islice, zip_longest
 from pathlib import Path
+from statistics import mode
 from typing import NamedTuple
 
 from jaxmem.data.records import (
     ANSWER_NAMES,
     QUESTION_NAMES,
-    Pair,
-    listed,
+    TIME_NAMES,
+    TableRow,
+    UserRecord,
     make_pair,
     names_a_pair,
     plain_name,
 )
-from jaxmem.errors import InputError, require
+from jaxmem.errors import require
 
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50  # rows
 _MARKDOWN_RULE = re.compile(r"[-:]{4,}")
+_NUMBER = re.compile(r"(?!(?:19|20)\d\d$)\W*\d[\W\d]*")  # a year may name a column
 _log = logging.getLogger(__name__)
 
 
@@ -56,37 +59,73 @@ def _as_names(cells: list[str]) -> list[str]:
     return [plain_name(cell.lstrip("\ufeff")) for cell in cells]
 
 
-def _find_header(path: Path, text: str) -> tuple[str, _Row]:
-    tops = [(s, row) for s in _SEPARATORS for row in islice(_rows(text, s), _HEADER_WITHIN)]
-    for separator, row in sorted(tops, key=lambda top: top[1].line):
-        if names_a_pair(_as_names(row.cells)):
-            return separator, row
-    _, widest = max(tops, key=lambda top: (len(top[1].cells) > 1, -top[1].line, len(top[1].cells)))
-    raise InputError(
-        f"{path}, line {widest.line}: found the columns {listed(widest.cells)}, "
-        "but needs a header with question and answer."
+def row_text(header: Sequence[str], cells: Sequence[str]) -> str:
+    named = zip_longest((name.strip().removesuffix(":") for name in header), cells, fillvalue="")
+    return "; ".join(f"{name}: {cell}" if name else cell for name, cell in named if cell)
+
+
+def _checked(path: Path, text: str, separator: str) -> Iterator[tuple[str, _Row]]:
+    for row in _rows(text, separator):
+        is_rule = separator == "|" and _MARKDOWN_RULE.fullmatch("".join(row.cells))
+        if not (is_rule or row.cells[0].lower().startswith("sep=")):
+            yield f"{path}, line {row.line}", row
+
+
+def _require_within(place: str, row: _Row, header: Sequence[str], separator: str) -> None:
+    width = max(number for number, name in enumerate(header, 1) if name)
+    require(not row.unclosed, f"{place}: a quote opens a cell and is never closed.")
+    require(
+        not any(row.cells[width:]),
+        f"{place}: there are more cells than the header names. Name the column, or put "
+        f"quotes around a cell that holds {separator!r}.",
     )
+    if separator == "\t" and any("\t" in cell.partition("\n")[2] for cell in row.cells):
+        _log.warning("%s: quotes make one cell of what look like several rows.", place)
 
 
-def table_pairs(path: Path, text: str) -> Iterator[Pair]:
+def _pairs(path: Path, text: str, separator: str, first: int) -> Iterator[UserRecord]:
     """Each row is read under the last header above it."""
-    separator, header = _find_header(path, text)
-    for line, cells, unclosed in _rows(text, separator):
-        place = f"{path}, line {line}"
-        if line < header.line:
-            if not cells[0].lower().startswith("sep="):
-                _log.warning("%s is above the header, and is left out.", place)
-        elif names_a_pair(titles := _as_names(cells)):
-            names, width = titles, max(number for number, name in enumerate(titles, 1) if name)
+    for place, row in _checked(path, text, separator):
+        if row.line < first:
+            _log.warning("%s is above the header, and is left out.", place)
+        elif names_a_pair(titles := _as_names(row.cells)):
+            names, header = titles, row.cells
             for name in (*QUESTION_NAMES, *ANSWER_NAMES):
                 require(names.count(name) < 2, f"{place}: two columns are named {name}.")
-        elif not (separator == "|" and _MARKDOWN_RULE.fullmatch("".join(cells))):
-            require(not unclosed, f"{place}: a quote opens a cell and is never closed.")
-            require(
-                not any(cells[width:]),
-                f"{place}: there are more cells than the header names. Name the column, or put "
-                f"quotes around a cell that holds {separator!r}.",
-            )
-            if separator == "\t" and any("\t" in cell.partition("\n")[2] for cell in cells):
-                _log.warning("%s: quotes make one cell of what look like several rows.", place)
-            yield make_pair(dict(zip(names, cells, strict=False)), place)
+        else:
+            _require_within(place, row, names, separator)
+            choices = {"a"} if "b" in names else set()
+            own = {"", *QUESTION_NAMES, *ANSWER_NAMES, *TIME_NAMES} - choices
+            others = [c * (name not in own) for name, c in zip(names, row.cells, strict=False)]
+            fields = dict(zip(names, row.cells, strict=False))
+            yield make_pair(fields, place, row_text(header, others))
+
+
+def _ordinary(path: Path, text: str, separator: str, top: Sequence[_Row]) -> Iterator[TableRow]:
+    """The header is the first row that is about as full as most, unless it holds a number."""
+    usual = mode(sum(map(bool, row.cells)) for row in top)
+    first = next(row for row in top if sum(map(bool, row.cells)) >= min(usual, max(usual - 1, 2)))
+    header = first.cells if usual > 1 and not any(map(_NUMBER.fullmatch, first.cells)) else []
+    for place, row in _checked(path, text, separator):
+        if not header or row.line < first.line or row.line == first.line == top[-1].line:
+            yield TableRow(row_text([], row.cells))
+        elif _as_names(row.cells) != _as_names(header):
+            _require_within(place, row, header, separator)
+            is_index = not header[0] and row.cells[0].isdecimal()  # as pandas writes
+            yield TableRow(row_text(header[is_index:], row.cells[is_index:]))
+
+
+def table_records(path: Path, text: str) -> Iterator[UserRecord]:
+    """Pairs, if a header names a question and an answer. Otherwise rows."""
+    tops = {s: [r for _, r in islice(_checked(path, text, s), _HEADER_WITHIN)] for s in _SEPARATORS}
+    headers = [(r.line, s) for s in tops for r in tops[s] if names_a_pair(_as_names(r.cells))]
+    if headers:
+        line, separator = min(headers, key=lambda header: header[0])
+        return _pairs(path, text, separator, line)
+
+    def evenness(separator: str) -> tuple[int, int]:
+        widths = [len(row.cells) for row in tops[separator] if len(row.cells) > 1]
+        return len(widths), widths.count(mode(widths)) if widths else 0
+
+    separator = max(_SEPARATORS, key=evenness)
+    return _ordinary(path, text, separator, tops[separator]) if tops[separator] else iter(())

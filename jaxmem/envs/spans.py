@@ -93,24 +93,30 @@ def contexts_of(spans: Iterable[Span], before: Sequence[int] = ()) -> list[list[
 
 def with_contexts(pairs: Pairs, contexts: Sequence[Sequence[int]]) -> Pairs:
     """Adds a context to each pair of a table, in numpy. They are listed span by span."""
-    ids, mask = (x.reshape(*pairs.sources.shape, CONTEXT) for x in padded(contexts, CONTEXT))
-    return pairs._replace(contexts=Tokens(ids, mask))
+    flat, shape = padded(contexts, CONTEXT), (*pairs.sources.shape, CONTEXT)
+    return pairs._replace(contexts=Tokens._make(x.reshape(shape) for x in flat))
 
 
 def split_tokens(ids: list[int], tokenizer: Tokenizer, room: int) -> Iterator[list[int]]:
-    """Pieces of up to `room` tokens, cut after a sentence, a word or at least a character."""
+    """Pieces of up to `room` tokens, cut after a sentence, a word or at least a character.
+
+    A number is one word, with any spaces in it. A word is cut only if it fills a piece alone.
+    """
+
+    spelled = [tokenizer.spellings.get(token, "") for token in ids] if len(ids) > room else []
 
     def quality(cut: int) -> tuple[bool, bool, bool, int]:
-        before, after = (tokenizer.spellings.get(ids[index], "") for index in (cut - 1, cut))
-        word = after[:1].isspace() or before.endswith("\n")
-        sentence = word and before.endswith((".", "!", "?", "\n"))
+        before, after = "".join(spelled[max(cut - 2, 0) : cut]), "".join(spelled[cut : cut + 2])
+        in_number = before.rstrip(" )")[-1:].isdecimal() and after.lstrip(" (")[:1].isdecimal()
+        word = (after[:1].isspace() and not in_number) or before.endswith(("\n", *"。！？，、"))
+        sentence = word and before.endswith((*".!?。！？", "\n")) and cut >= start + room // 4
         # A cut inside a character leaves bytes that do not decode.
-        character = not tokenizer.decode(ids[start:cut]).endswith("\ufffd")
+        character = word or not tokenizer.decode(ids[start:cut]).endswith("\ufffd")
         return sentence, word, character, cut
 
     start = 0
     while len(ids) - start > room:
-        cut = max(range(start + max(room // 4, 1), start + room + 1), key=quality)
+        cut = max(range(start + 1, start + room + 1), key=quality)
         yield ids[start:cut]
         start = cut
     yield ids[start:]

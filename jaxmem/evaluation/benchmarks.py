@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from jaxmem.data import clbench, gsm8k, locomo, longmemeval, recall, search, squad, zsre
+from jaxmem.data import clbench, gsm8k, locomo, longmemeval, personal, recall, search, squad, zsre
 from jaxmem.data.download import Source, fetch
 from jaxmem.data.episodes import Episode, Question, require_unique
 from jaxmem.data.own_episodes import read_own_episodes
 from jaxmem.data.progress import Report, silent
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.evaluation import exports, judge, metrics
+from jaxmem.evaluation.personal import personal_episodes
 from jaxmem.evaluation.prompts import AT_LENGTH, REASON
 from jaxmem.evaluation.settings import Settings, dialogue_plugin
 from jaxmem.rollout.agents import DecodeConfig
@@ -128,6 +129,11 @@ def _recall(request: Request) -> list[Episode]:
     return [recall.recall_episode(request.settings.recall, request.seed, n) for n in numbers]
 
 
+def _personal(request: Request) -> list[Episode]:
+    require(request.data is None, "personal is bundled. Leave out --data.")
+    return personal_episodes(request.settings.personal)
+
+
 _BENCHMARKS = (
     Benchmark(
         "locomo",
@@ -194,6 +200,15 @@ _BENCHMARKS = (
         categories=zsre.CATEGORIES,
         apart=(zsre.UNRELATED,),
         even_sample=True,
+    ),
+    Benchmark(
+        "personal",
+        _personal,
+        personal.is_right,
+        personal.is_right,
+        categories=personal.CATEGORIES,
+        apart=(personal.UNANSWERABLE,),
+        caveat="F1 and exact match are both the share of right replies. The data is model-written.",
     ),
     Benchmark(
         "gsm8k",

@@ -24,6 +24,7 @@ from jaxmem.evaluation.sizes import (
     layer_weights,
     peak_bytes,
 )
+from jaxmem.memory.gated import Gated
 from jaxmem.models.checkpoint import load_config, resolve_dtype
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
@@ -105,7 +106,9 @@ def _seconds(
 
     asked, shared = 1 if reading.question_aware else questions, 256 + context * agent.shows_context
     prompts = [QUESTION_TOKENS + agent.answering.evidence_tokens * bool(agent.evidence)]
-    prompts += [QUESTION_TOKENS] * bool(agent.evidence and reading.rule)
+    prompts += [QUESTION_TOKENS] * bool(
+        agent.evidence and reading.rule and not isinstance(reading.rule, Gated)
+    )
     rest += sum(
         decode(asked, sizes.questions, shared, p, agent.answering.max_tokens, 1) for p in prompts
     )

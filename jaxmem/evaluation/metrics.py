@@ -9,7 +9,7 @@ from functools import partial
 
 from jaxmem.data.episodes import Question
 from jaxmem.data.locomo import ADVERSARIAL
-from jaxmem.data.retrieval import stem
+from jaxmem.data.terms import stem
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _PUNCTUATION_AS_SPACE = str.maketrans(string.punctuation, " " * len(string.punctuation))

@@ -39,6 +39,8 @@ def marked_row(benchmark: Benchmark, spec: AgentSpec, question: Question, outcom
     }
     if shut := [answer.gate_shut for answer in answers if answer.gate_shut is not None]:
         row["gate_shut"] = sum(shut) / len(shut)
+    if verdicts := [answer.known for answer in answers if answer.known is not None]:
+        row["declined"] = 1 - sum(verdicts) / len(verdicts)
     if spec.agent.evidence and question.evidence:
         found = {turn for answer in answers for turn in answer.sources}
         row["evidence_recall"] = len(found & {*question.evidence}) / len({*question.evidence})

@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 _COMPARED = ("f1", "em", "tmem_f1", "tmem_em", "judged", "score")
 _MEANS = (*_COMPARED, "contains")
-_WHERE_MEASURED = ("gate_shut", "anger_score", "trust_score", "flow", "interaction")
+_WHERE_MEASURED = ("gate_shut", "declined", "anger_score", "trust_score", "flow", "interaction")
 _RESAMPLES = 2000
 _FEWEST = 10  # questions; a bootstrap of fewer is far too sure of itself
 _SUMS = ("f1_sum", "em_sum")

@@ -10,6 +10,7 @@ from typing import Any
 from jaxmem.data.clbench import ClBench
 from jaxmem.data.endpoint import Endpoint
 from jaxmem.data.longmemeval import LongMemEval
+from jaxmem.data.personal import Personal
 from jaxmem.data.recall import Recall
 from jaxmem.data.search import Search
 from jaxmem.data.squad import Squad
@@ -26,6 +27,7 @@ class Settings(AgentSettings):
 
     recall: Recall = field(default_factory=Recall)
     zsre: Zsre = field(default_factory=Zsre)
+    personal: Personal = field(default_factory=Personal)
     squad: Squad = field(default_factory=Squad)
     longmemeval: LongMemEval = field(default_factory=LongMemEval)
     search: Search = field(default_factory=Search)

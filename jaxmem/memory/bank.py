@@ -75,18 +75,23 @@ def bags(rows: Rows) -> Int[Array, "rows BAG"]:
     return jnp.sort((ids + 1) * mask)
 
 
+def _hashed(tokens: Tokens) -> UInt32[Array, "rows 2"]:
+    """64 bits of each row. Zeros for an empty one."""
+    ids, mask = tokens.pack()
+    # `RandomState` promises the same numbers in every release, and these hashes are stored.
+    factors = np.random.RandomState(0).randint(2**32, size=(tokens.width, 2), dtype=np.uint32)
+    return (((ids + 1) * mask).astype(jnp.uint32)[..., None] * factors).sum(1, jnp.uint32)
+
+
+def question_hashes(encoder: Encoder, questions: Tokens) -> UInt32[Array, "rows 2"]:
+    return _hashed(without_mark(questions, encoder.mark))
+
+
 def hashes(encoder: Encoder, rows: Rows) -> tuple[UInt32[Array, "rows 2"], UInt32[Array, "rows 2"]]:
-    """64 bits of each row's question, and of its answer and context. Zeros for an empty row."""
-
-    def hashed(tokens: Tokens) -> Array:
-        ids, mask = tokens.pack()
-        # `RandomState` promises the same numbers in every release, and these hashes are stored.
-        factors = np.random.RandomState(0).randint(2**32, size=(tokens.width, 2), dtype=np.uint32)
-        return (((ids + 1) * mask).astype(jnp.uint32)[..., None] * factors).sum(1, jnp.uint32)
-
+    """Of each row's question, and of its answer and context."""
     answers = Tokens(rows.tokens.ids, rows.tokens.mask & rows.targets)
     contents = join(answers, _contexts(rows)).where(rows.real)
-    return hashed(without_mark(rows.questions, encoder.mark)), hashed(contents)
+    return question_hashes(encoder, rows.questions), _hashed(contents)
 
 
 def _kept(table: Table, keep: Array) -> Table:
@@ -159,11 +164,17 @@ def open_gate(model: Decoder, fast_weights: Bank | Delta, questions: Tokens | No
 
 
 @jax.jit
-def _open(model: Decoder, bank: Bank, questions: Tokens) -> OpenSlots:
+def slot_scores(model: Decoder, bank: Bank, questions: Tokens) -> Float[Array, "rows slots"]:
+    """How near each slot is to each question, up to 1. It is −1 where either is empty."""
     cosines = question_keys(model, bank.encoder, questions) @ bank.slots.keys.T
     shared = overlaps(bank.encoder, questions, bank.slots.bags)
     scores = (1 - bank.overlap) * cosines + bank.overlap * shared
-    scores = jnp.where(bank.slots.used & (questions.length > 0)[:, None], scores, -1)
+    return jnp.where(bank.slots.used & (questions.length > 0)[:, None], scores, -1)
+
+
+@jax.jit
+def _open(model: Decoder, bank: Bank, questions: Tokens) -> OpenSlots:
+    scores = slot_scores(model, bank, questions)
     of_slots = gates(scores, bank.threshold, bank.sharpness)
     of_entries = of_slots[:, bank.entries.owners - 1] * bank.entries.used
     opened, places = jax.lax.top_k(of_entries, min(LONGEST_ANSWER, of_entries.shape[1]))

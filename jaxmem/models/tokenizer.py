@@ -15,7 +15,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from jaxmem.data.files import read_json_object, read_text, whole_characters
+from jaxmem.data.files import read_json_object, read_utf8, whole_characters
 from jaxmem.data.hub import checkpoint_folder
 from jaxmem.errors import InputError, require
 
@@ -102,6 +102,11 @@ class Tokenizer:
         return next((token for token in closing if token in self.stop_tokens), self.stop_tokens[0])
 
     @cached_property
+    def line_ends(self) -> tuple[int, ...]:
+        """The stop tokens, and those with a line break."""
+        return *self.stop_tokens, *(token for token, s in self.spellings.items() if "\n" in s)
+
+    @cached_property
     def spellings(self) -> dict[int, str]:
         """The text of each ordinary token, as it reads in the middle of a line."""
         reserved = {*self.markup.get_added_tokens_decoder(), *self.stop_tokens}
@@ -170,7 +175,7 @@ def _without_leading_space(spec: dict[str, Any]) -> dict[str, Any]:
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
+        return read_utf8(path)
     template = config.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jaxmem.data.files import text_chunks
 from jaxmem.data.json_records import Record, read_records
-from jaxmem.data.records import Message, Pair
-from jaxmem.data.user_files import holds_records, read_file
+from jaxmem.data.records import text_of
+from jaxmem.data.user_files import is_plain_text, read_file
 from jaxmem.errors import InputError, require
 from jaxmem.models.tokenizer import Tokenizer
 
@@ -32,15 +32,13 @@ def _is_corpus(path: Path) -> bool:
 
 def _chunks(path: Path) -> Iterator[str]:
     """A chat or a table is read whole."""
-    if not holds_records(path):
+    if is_plain_text(path):
         yield from text_chunks(path, _CHARACTERS)
     elif _is_corpus(path):
         for place, fields in read_records(path):
             yield Record(fields, place, '{"text"}').optional("text") + "\n"
     else:
-        for record in read_file(path):
-            assert isinstance(record, Pair | Message)
-            yield (" ".join(record) if isinstance(record, Pair) else record.content) + "\n"
+        yield from (text_of(record) + "\n" for record in read_file(path))
 
 
 def _pieces(path: Path) -> Iterator[str]:

@@ -23,6 +23,7 @@ from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.managing import NoteEditConfig
 from jaxmem.rollout.prompts import CHAT, Prompts
 from jaxmem.sampling.sampler import GREEDY, Sampler
+from jaxmem.settings import AUTO, Location
 
 RuleName = Literal["gated", "graft", "ridge", "sgd"]
 
@@ -36,11 +37,13 @@ class DecodeConfig:
     """Questions that are decoded together."""
     sampler: Sampler = GREEDY
     hits: int = 5
-    """The most turns, and the most pairs, that retrieval gives a question."""
+    """The most turns or notes that retrieval gives a question."""
     evidence_tokens: int = 320
     """The room for them in its prompt."""
     flow: float = 0.0
     """Decode by flow among the tokens that hold this much probability. 0 uses the sampler."""
+    reader: Location = AUTO
+    """A LoRA for answering from evidence. `auto` is the bundled one, where it applies."""
 
     def __post_init__(self) -> None:
         require_positive(self, "max_tokens", "batch", "hits")

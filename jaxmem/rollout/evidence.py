@@ -1,40 +1,56 @@
 """Retrieves the evidence for a question, on the host, between reading and answering."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import pairwise
 from typing import TypeVar
 
-from jaxmem.data.dates import dated, parse_day
+import numpy as np
+
+from jaxmem.data.dates import dated, parse_day, parse_time
 from jaxmem.data.episodes import Turn
-from jaxmem.data.retrieval import Index, Linked, Ranker
+from jaxmem.data.retrieval import Index, Linked
+from jaxmem.data.terms import terms
 from jaxmem.envs.spans import split_tokens
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent, DecodeConfig
 from jaxmem.rollout.notes import Note, current_notes
+from jaxmem.rollout.ranking import Candidate, Ranking
 from jaxmem.sampling.sampler import GREEDY
 
 _LONGEST_LINE = 160  # tokens
 _RECALL_TOKENS = 16  # a little more than the longest extracted answer
+_ASIDES = 2  # lines for one question
+_PAIRS_BESIDE = 2  # shown with their sources
+_INDENT = "\n  "  # so that a text's second line cannot pass for a line of the prompt
+_STAMP, _COMPUTED_DATE = re.compile(r"^\[.*?\] "), re.compile(r" \([^()]*\d{4}\)")
 Config = TypeVar("Config", bound=DecodeConfig)
 
 
 def evidence_lines(turn: Turn, tokenizer: Tokenizer, answering: DecodeConfig) -> list[str]:
-    """A turn as one line, or as several if it is long or would take over half of the budget."""
-    heading = [f"[{turn.time}]" * bool(turn.time), f"{turn.speaker}:" * bool(turn.speaker)]
+    """A turn as one item, or as several if it is long or would take over half of the budget."""
+    heading = f"[{turn.time}] " * bool(turn.time) + f"{turn.speaker}: " * bool(turn.speaker)
     longest = min(answering.evidence_tokens // 2, _LONGEST_LINE)
-    pieces = split_tokens(tokenizer.encode(turn.text), tokenizer, longest)
-    return [
-        " ".join(filter(None, [*heading, *tokenizer.decode(piece).split()])) + "\n"
-        for piece in pieces
-        if piece
-    ]
+
+    def item(piece: list[int]) -> str:
+        lines = [line.rstrip() for line in tokenizer.decode(piece).splitlines() if line.strip()]
+        return " ".join([*heading.split(), _INDENT.join(lines).strip()]) + "\n" if lines else ""
+
+    return list(
+        filter(None, map(item, split_tokens(tokenizer.encode(turn.text), tokenizer, longest)))
+    )
+
+
+def as_written(line: str) -> str:
+    """An item of evidence, with its lines as they were."""
+    return line.strip().replace(_INDENT, "\n")
 
 
 def recalling(config: Config) -> Config:
-    """The decoding settings for querying Δ with a bare question, for `EvidenceIndex.find`."""
+    """The decoding settings for querying Δ with a bare question, for `recall_scores`."""
     return replace(config, max_tokens=_RECALL_TOKENS, sampler=GREEDY, flow=0.0)
 
 
@@ -42,45 +58,113 @@ class EvidenceIndex:
     """A search index over an agent's turns and notes, which maps each line to its turn."""
 
     def __init__(
-        self, agent: Agent, tokenizer: Tokenizer, turns: Sequence[Turn], notes: Sequence[Note]
+        self,
+        agent: Agent,
+        tokenizer: Tokenizer,
+        turns: Sequence[Turn],
+        notes: Sequence[Note],
+        asides: Collection[int] = (),
     ) -> None:
+        """`asides` number the turns that state no fact of the user's. Few of them are shown."""
         self._agent, self._tokenizer, self._turns, kinds = agent, tokenizer, turns, agent.evidence
         self._lines = partial(evidence_lines, tokenizer=tokenizer, answering=agent.answering)
+        self._asides, self._gold = asides, dict[str, Turn]()
+        self.all_notes = notes = notes if {"pairs", "linked"} & {*kinds} else ()
         looked_at = turns if "turns" in kinds or "linked" in kinds else ()
-        said = [(line, n) for n, turn in enumerate(looked_at) for line in self._lines(dated(turn))]
+        of_turn = [self._lines(dated(turn)) for turn in looked_at]
+        said = {line: number for number, lines in enumerate(of_turn) for line in lines}
         self._notes = {
             line: note
             for note in (current_notes(notes) if "pairs" in kinds else ())
             for line in self._lines(Turn(note.text, time=note.time))
         }
-        self.turn_numbers = {line: note.turn for line, note in self._notes.items()} | dict(said)
-        self._gold: dict[str, Turn] = {}
-        rankers: dict[str, Callable[[], Ranker]] = {
-            "turns": lambda: agent.index([line for line, _ in said]),
-            "pairs": lambda: agent.index(list(self._notes)),
-            "linked": lambda: Linked(_keywords(said, notes), agent.index),
-        }
-        self._rankers = [rankers[kind]() for kind in kinds if kind != "gold"]
+        self.turn_numbers = {line: note.turn for line, note in self._notes.items()} | said
 
-    def find(self, question: str, recalled: str = "", gold: Sequence[Turn] = ()) -> list[str]:
+        def source(note: Note) -> str:
+            """The line that a note is from, if turns are shown and its own has text."""
+            lines = of_turn[note.turn] if of_turn else []
+            holding = (line for line in lines if note.answer.casefold() in line.casefold())
+            return next(holding, "".join(lines[:1]))
+
+        drawn, numbers = defaultdict(list), {note: n for n, note in enumerate(notes)}
+        for note, number in numbers.items():
+            drawn[source(note)].append(number)
+        keywords = {line: " ".join(notes[n].text for n in drawn[line]) for line in said}
+        self._linked = Linked(keywords, agent.index) if "linked" in kinds else None
+        self._sources = {line: source(note) for line, note in self._notes.items()}
+        self._pairs = {line: Candidate(line, [numbers[note]]) for line, note in self._notes.items()}
+        self._items = self._in_order([*said, *(x for x in self._notes if not self._sources[x])])
+        replies = [False, *(self._converse(*both) for both in pairwise(self._items))]
+        candidates = [
+            Candidate(line + keywords[line], drawn[line], self._source(line).speaker, reply)
+            if line in said
+            else self._pairs[line]
+            for line, reply in zip(self._items, replies, strict=False)
+        ]
+        self._rank = Ranking(candidates, agent.index)
+        self._beside = self._in_order(line for line in self._notes if self._sources[line])
+        self._rank_pairs = Ranking([self._pairs[line] for line in self._beside], agent.index)
+
+    def _converse(self, line: str, reply: str) -> bool:
+        """Whether a line asks something, and the next is another speaker's on the same day."""
+        first, second = map(self._source, (line, reply))
+        follows = self.turn_numbers[reply] == self.turn_numbers[line] + 1
+        same_day = parse_day(first.time) == parse_day(second.time)
+        return follows and same_day and first.speaker != second.speaker and "?" in line
+
+    def _distinct(self, ranked: Iterable[str], question: str) -> list[str]:
+        """The best lines, but one of each wording. Those that differ in a date alone come last."""
+        asked, hits = set(terms(question)), self._agent.answering.hits
+        seen: set[str] = set()
+        best, others, asides = list[str](), list[str](), 0
+        for line in ranked:
+            said = _STAMP.sub("", line)
+            words, undated = (_wording(x) for x in (said, _COMPUTED_DATE.sub("", said)))
+            is_aside = self.turn_numbers[line] in self._asides
+            echoes = is_aside and asked.issuperset(terms(said.partition(": ")[2]))
+            if words in seen or echoes or (is_aside and asides == _ASIDES):
+                continue
+            (others if undated in seen else best).append(line)
+            asides += is_aside and undated not in seen
+            seen |= {words, undated}
+            if len(best) - asides == hits:
+                break
+        return (best + others)[: hits + asides]
+
+    def _in_order(self, lines: Iterable[str]) -> list[str]:
+        """As they were read, and then those that have a time by it, among their own places."""
+        read = sorted(dict.fromkeys(lines), key=self.turn_numbers.__getitem__)
+        times = {line: time for line in read if (time := parse_time(self._source(line).time))}
+        by_time = iter(sorted(times, key=times.__getitem__))
+        return [next(by_time) if line in times else line for line in read]
+
+    def find(
+        self, question: str, of_notes: np.ndarray | None = None, gold: Sequence[Turn] = ()
+    ) -> list[str]:
         """The best lines that fit, the oldest first, so that a correction comes last.
 
         Args:
-            recalled: Δ's answer. It adds a pair that has that answer, and is never shown itself:
-                a small model would copy it, right or wrong.
+            of_notes: Δ's score for each of `all_notes`. Δ's own answer is never shown: a small
+                model would copy it, right or wrong.
             gold: the turns that `oracle` chooses from.
         """
         if "gold" in self._agent.evidence:
             self._gold |= (own := {line: t for t in gold for line in self._lines(dated(t))})
             chosen = self._within_budget([*Index(own).search(question, len(own)), *own])
             return [line for line in own if line in chosen]
-        rankings = [ranker.search(question, self._agent.answering.hits) for ranker in self._rankers]
-        if lines := [line for line, note in self._notes.items() if note.answer == recalled]:
-            rankings.append(Index(lines).search(question, 1) or lines[-1:])
-        found = self._within_budget(filter(None, chain.from_iterable(zip_longest(*rankings))))
-        found.sort(key=lambda line: (self.turn_numbers[line], line))
-        days = {line: day for line in found if (day := parse_day(self._source(line).time))}
-        return sorted(found, key=days.__getitem__) if len(days) == len(found) else found
+        if self._linked:
+            found = self._within_budget(self._linked.search(question, self._agent.answering.hits))
+            return self._in_order(sorted(found))
+        best = self._distinct((self._items[n] for n in self._rank(question, of_notes)), question)
+        pairs = (self._beside[n] for n in self._rank_pairs(question, of_notes))
+        beside = [pair for pair in pairs if self._sources[pair] in best][:_PAIRS_BESIDE]
+
+        def with_pairs(lines: Iterable[str]) -> Iterator[str]:
+            for line in lines:
+                yield from [line, *(pair for pair in beside if self._sources[pair] == line)]
+
+        found = self._within_budget(with_pairs(best))
+        return [x for x in with_pairs(self._in_order(sorted({*best} & {*found}))) if x in found]
 
     def _within_budget(self, lines: Iterable[str]) -> list[str]:
         chosen, room = [], self._agent.answering.evidence_tokens
@@ -100,11 +184,5 @@ class EvidenceIndex:
         return list(dict.fromkeys(self._notes[line] for line in lines if line in self._notes))
 
 
-def _keywords(said: Sequence[tuple[str, int]], notes: Sequence[Note]) -> dict[str, str]:
-    """For each line, the words of the pairs that the model drew from it."""
-    by_turn = defaultdict(list)
-    for note in notes:
-        by_turn[note.turn].append(note)
-    return {
-        line: " ".join(n.text for n in by_turn[turn] if n.answer in line) for line, turn in said
-    }
+def _wording(text: str) -> str:
+    return " ".join(text.casefold().split()).rstrip(".!")

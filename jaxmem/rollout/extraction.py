@@ -19,10 +19,8 @@ from jaxmem.models.template import Template
 from jaxmem.rollout.grammar import PairGrammar
 from jaxmem.sampling.decode import Generation, generate, prefill
 from jaxmem.sampling.sampler import GREEDY, Sampler
-from jaxmem.settings import Location
+from jaxmem.settings import AUTO, Location
 from jaxmem.tokens import Tokens, join
-
-AUTO = Location("auto")
 
 
 @dataclass(frozen=True)

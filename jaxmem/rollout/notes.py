@@ -3,14 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import date
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmem.batching import take
-from jaxmem.data.dates import parse_day
+from jaxmem.data.dates import is_before, parse_time
 from jaxmem.data.episodes import Turn
 from jaxmem.envs.spans import Span
 from jaxmem.memory.rows import Pairs
@@ -37,10 +36,14 @@ class Note(NamedTuple):
     """The number of the turn that it came from."""
     step: int = 0
     """The write that made it, counted from 0."""
+    moment: str = ""
+    """Its turn's time as it was given, where `time` is only the day."""
+    details: str = ""
+    """The other columns of its row."""
 
     @property
     def text(self) -> str:
-        return f"{self.question} {self.answer}".strip()
+        return f"{self.question} {self.answer}".strip() + f" ({self.details})" * bool(self.details)
 
 
 def topic(question: str) -> str:
@@ -53,20 +56,35 @@ def topic(question: str) -> str:
 
 
 def _timely(notes: Iterable[Note]) -> Iterator[Note]:
-    """Drops each note whose question an earlier note answered at a later date."""
-    latest: dict[str, date] = {}
+    """Drops each note whose question an earlier note answered at a later time."""
+    latest: dict[str, str] = {}
     for note in notes:
-        if note.question and (day := parse_day(note.time)):
-            if latest.get(topic(note.question), day) > day:
+        if note.question and parse_time(time := note.moment or note.time):
+            if is_before(time, latest.get(topic(note.question), "")):
                 continue
-            latest[topic(note.question)] = day
+            latest[topic(note.question)] = time
         yield note
 
 
 def current_notes(notes: Iterable[Note]) -> list[Note]:
-    """Drops the notes whose question was answered again later."""
-    newest = {topic(note.question) or number: note for number, note in enumerate(_timely(notes))}
-    return sorted(newest.values(), key=lambda note: note.turn)
+    """Drops the notes whose question was answered again later. Answers given together all stand."""
+    by_details: dict[str, list[Note]] = defaultdict(list)
+    for note in notes:
+        by_details[note.details].append(note)
+    standing: dict[tuple[str, str | int], dict[str, Note]] = defaultdict(dict)
+    for details, some in by_details.items():
+        for number, note in enumerate(_timely(some)):
+            answers = standing[details, topic(note.question) or number]
+            if any(_occasion(old) != _occasion(note) for old in answers.values()):
+                answers.clear()
+            answers[note.answer] = note
+    return sorted(
+        (n for answers in standing.values() for n in answers.values()), key=lambda n: n.turn
+    )
+
+
+def _occasion(note: Note) -> str | int:
+    return note.moment or note.time or note.step
 
 
 def with_corrections(notes: Iterable[Note]) -> Iterator[Note]:
@@ -113,7 +131,7 @@ def pair_notes(
     def note(question: str, answer: str, number: int) -> Note:
         span = spans[number]
         turn = next((n for n in span.turns if answer in turns[n].text), span.turns[-1])
-        return Note(question, answer, number, span.time, turn, written_at[number])
+        return Note(question, answer, number, span.time, turn, written_at[number], turns[turn].time)
 
     numbers = np.indices(table.sources.shape)[0].reshape(-1).tolist()
     questions, answers = _texts(table.questions, tokenizer), _texts(table.answers, tokenizer)

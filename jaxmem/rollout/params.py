@@ -71,10 +71,9 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
     require(template.slots[0] == "notes", "In a prompt, {notes} must come before {question}.")
     newline = Tokens.of(tokenizer.encode("\n"))
     end = Tokens.of([tokenizer.end_of_turn]) if prompt.chat else newline
-    line_breaks = [token for token, text in tokenizer.spellings.items() if "\n" in text]
 
     def stop(prompt: Prompt) -> StopAt:
-        tokens = [*tokenizer.stop_tokens, *([] if prompt.multiline else line_breaks)]
+        tokens = tokenizer.stop_tokens if prompt.multiline else tokenizer.line_ends
         return StopAt(token_set(tokens, vocab_size))
 
     def composer(prompt: Prompt, *slots: str) -> TextPrompt:

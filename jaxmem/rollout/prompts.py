@@ -111,6 +111,9 @@ ANSWER = Prompt(
     chat=False,
 )
 
+# For a model with a reader that was trained under it: a change here needs that trained again.
+READ_TRAINED = Prompt(system="", examples=(), user=_ASKING, chat=False)
+
 SUMMARISE = Prompt(
     system="You keep a summary of a long text, which you are shown one part at a time.",
     examples=(),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -19,7 +20,7 @@ from jaxmem.envs.host import HostEnvironment, cue_segments
 from jaxmem.envs.spans import Span, contexts_of, cut_spans, ready_pairs, with_contexts
 from jaxmem.envs.stream import StreamShape, stream_segments
 from jaxmem.errors import require
-from jaxmem.memory.bank import open_gate
+from jaxmem.memory.bank import Bank, open_gate
 from jaxmem.memory.gated import Gated
 from jaxmem.memory.rows import Pairs, WriteBatch, encode_pairs, make_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport
@@ -42,7 +43,9 @@ from jaxmem.rollout.notes import (
     with_corrections,
 )
 from jaxmem.rollout.params import Params, prepare
-from jaxmem.rollout.prompts import with_notes
+from jaxmem.rollout.prompts import READ_TRAINED, with_notes
+from jaxmem.rollout.reader import Reader, make_reader, reading_model, verdict
+from jaxmem.rollout.relevance import gate_scores, recall_scores
 from jaxmem.rollout.scanning import Progress, Scan, describe_scan, run_scans
 from jaxmem.tokens import Tokens
 
@@ -86,6 +89,8 @@ class Answer(NamedTuple):
     """The turns that the evidence is from."""
     gate_shut: bool | None = None
     """No slot was near the question, so the reply is θ₀'s. None where it met no gate."""
+    known: bool | None = None
+    """Whether the trained reader found an answer in the evidence. None with no such reader."""
 
 
 class QuestionBatch(NamedTuple):
@@ -318,16 +323,29 @@ class TextAgent:
                 `prompt_tokens`.
         """
         posed = self.pose(recollection, questions, report)
-        replies = self._answer(posed.state, posed.questions, posed.notes, report)
+        if reader := make_reader(self.agent, self.params.model, self.tokenizer):
+            answerer = self._as_reader(reader)
+            ids = answerer._tokenised(_queries(questions), posed.lines, prefaced=True)
+            replies = answerer._answer(posed.state, *ids, report)
+            verdicts = ((reply, *verdict(reply.text)) for reply in replies)
+            replies = [reply._replace(text=text, known=known) for reply, text, known in verdicts]
+        else:
+            replies = self._answer(posed.state, posed.questions, posed.notes, report)
         each = zip(replies, posed.lines, posed.sources, strict=True)
         return [reply._replace(evidence=lines, sources=sources) for reply, lines, sources in each]
+
+    def _as_reader(self, reader: Reader) -> "TextAgent":
+        prompts = replace(self.agent.prompts, read=READ_TRAINED, recall=READ_TRAINED)
+        model = reading_model(self.params.model, reader.adapter)
+        params = self.params._replace(model=model, template=reader.template, stop=reader.stop)
+        return TextAgent(replace(self.agent, prompts=prompts), params, self.tokenizer)
 
     def pose(
         self, recollection: ReadResult, questions: Sequence[str | Query], report: Report = silent
     ) -> QuestionBatch:
         """Retrieves evidence and tokenises the questions: the first half of `ask`.
 
-        An agent that both writes and retrieves first queries Δ, and then answers under θ₀ alone.
+        An agent that both writes and retrieves ranks evidence with Δ, and answers under θ₀ alone.
 
         Args:
             recollection: the result of `read` or `act`.
@@ -338,33 +356,45 @@ class TextAgent:
             The `state` to answer under, the token ids of the `questions` and of the `notes` before
                 them, and each question's evidence (`lines`, `sources`, `cited`).
         """
-        agent, tokenizer = self.agent, self.tokenizer
-        require(not isinstance(questions, str | Query), "Pass a list of questions, not one.")
-        queries = [Query(q) if isinstance(q, str) else q for q in questions]
-        require(all(query.text.strip() for query in queries), "A question is empty.")
-        state, recalled = recollection.state, [""] * len(queries)
+        agent, queries, state = self.agent, _queries(questions), recollection.state
+        evidence = EvidenceIndex(agent, self.tokenizer, recollection.turns, recollection.notes)
+        scores: Iterable[np.ndarray | None] = [None] * len(queries)
         if agent.evidence and state.memory.fast_weights:
+            scores = self._scores(recollection, evidence.all_notes, queries, report)
             # Δ is trained on bare questions and is unreliable after notes, so those use θ₀ alone.
-            alone = replace(agent, answering=recalling(agent.answering), evidence=())
-            progress = within("from the weights", report)
-            answers = replace(self, agent=alone).ask(recollection, queries, progress)
-            state, recalled = state._replace(memory=MemoryState({})), [a.text for a in answers]
-
-        evidence = EvidenceIndex(agent, tokenizer, recollection.turns, recollection.notes)
-        found = [evidence.find(q.text, r, q.gold) for q, r in zip(queries, recalled, strict=True)]
+            state = state._replace(memory=MemoryState({}))
+        found = [evidence.find(q.text, x, q.gold) for q, x in zip(queries, scores, strict=True)]
         bare = state.memory.fast_weights and not agent.shows_context
-        prefaces = [[f"{q.preface}\n"] * bool(q.preface and not bare) for q in queries]
-        notes, asked = [], []
-        for query, lines, preface in zip(queries, found, prefaces, strict=True):
+        asked, notes = self._tokenised(queries, found, prefaced=not bare)
+        sources, cited = list(map(evidence.sources, found)), list(map(evidence.notes, found))
+        return QuestionBatch(state, asked, notes, found, sources, cited)
+
+    def _scores(
+        self, known: ReadResult, notes: Sequence[Note], queries: Sequence[Query], report: Report
+    ) -> np.ndarray:
+        """Δ's, [queries, notes]."""
+        if isinstance(delta := known.state.memory.fast_weights, Bank):
+            texts = [query.text for query in queries]
+            return gate_scores(self.params.model, self.tokenizer, delta, notes, texts)
+        alone = replace(self.agent, answering=recalling(self.agent.answering), evidence=())
+        answers = replace(self, agent=alone).ask(known, queries, within("from the weights", report))
+        return recall_scores(notes, [answer.text for answer in answers])
+
+    def _tokenised(
+        self, queries: Sequence[Query], found: Sequence[list[str]], *, prefaced: bool
+    ) -> tuple[list[list[int]], list[list[int]]]:
+        """The questions, and what goes before each."""
+        tokenizer, asked, notes = self.tokenizer, [], []
+        for query, evidence in zip(queries, found, strict=True):
+            lines = evidence + [f"{query.preface}\n"] * bool(query.preface and prefaced)
             question = self.params.template.encode(tokenizer, "question", query.text.strip())
-            before = [token for line in lines + preface for token in tokenizer.encode(line)]
-            if agent.chats:  # a message is tokenised whole
-                message = tokenizer.encode(with_notes(lines + preface, query.text))
+            before = [token for line in lines for token in tokenizer.encode(line)]
+            if self.agent.chats:  # a message is tokenised whole
+                message = tokenizer.encode(with_notes(lines, query.text))
                 before, question = message[: -len(question)], message[-len(question) :]
             notes.append(before)
             asked.append(question)
-        sources, cited = list(map(evidence.sources, found)), list(map(evidence.notes, found))
-        return QuestionBatch(state, asked, notes, found, sources, cited)
+        return asked, notes
 
     def _answer(
         self, state: State, asked: list[list[int]], notes: list[list[int]], report: Report
@@ -439,6 +469,13 @@ class TextAgent:
     def _warn_if_too_long(self, tokens: int) -> None:
         if tokens > (limit := self.params.model.config.max_positions):
             _log.warning("A prompt of %d tokens is past this model's context of %d.", tokens, limit)
+
+
+def _queries(questions: Sequence[str | Query]) -> list[Query]:
+    require(not isinstance(questions, str | Query), "Pass a list of questions, not one.")
+    queries = [Query(q) if isinstance(q, str) else q for q in questions]
+    require(all(query.text.strip() for query in queries), "A question is empty.")
+    return queries
 
 
 def _answer_on(mesh: Mesh | None) -> Callable[..., tuple[Action, Array | None]]:

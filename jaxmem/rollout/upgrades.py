@@ -28,7 +28,8 @@ def as_begun(settings: T, *headers: Path) -> T:
     if not _is_old(stored):
         return settings
     now, usual = flatten(settings), flatten(type(settings)())
-    old = {key: stored[key] for key in _NEW_DEFAULTS if key in stored} | {"extraction.adapter": ""}
+    old = {key: stored[key] for key in _NEW_DEFAULTS if key in stored}
+    old |= {"extraction.adapter": "", "answering.reader": ""}
     return override(settings, as_assignments({k: v for k, v in old.items() if now[k] == usual[k]}))
 
 

@@ -25,7 +25,7 @@ from jaxmem.memory.rows import Rows, as_batch, make_lesson
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.peft import write_adapter
-from jaxmem.rollout.notes import current_notes
+from jaxmem.rollout.notes import current_notes, topic
 from jaxmem.rollout.params import Params
 from jaxmem.sampling.decode import generate, prefill
 from jaxmem.store.entries import notes_of
@@ -134,7 +134,8 @@ def export_adapter(
     delta = as_low_rank(replay, log, state, max_rank, report)
 
     notes, sources = current_notes(notes_of(log)), [source for source, _ in log.entries()]
-    asked = [note[:2] for note in random.Random(log.seed).sample(notes, min(len(notes), _SAMPLE))]
+    written = list({topic(note.question): note[:2] for note in notes}.values())
+    asked = random.Random(log.seed).sample(written, min(len(written), _SAMPLE))
 
     def count_right(delta: FastWeights | Bank, stage: str) -> int:
         right = 0

@@ -1,36 +1,35 @@
 """Converts users' records to log entries, and entries to the turns that a model reads."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from jaxmem.data.dates import dated
+from jaxmem.data.documents import passages, row_passage
 from jaxmem.data.episodes import Turn
-from jaxmem.data.records import Document, Message, UserRecord
+from jaxmem.data.records import Attachment, DetailedPair, Document, Message, TableRow, UserRecord
 from jaxmem.rollout.notes import Note
 from jaxmem.store.log import Entry, Log
 
-_HEADING = re.compile(r"#{1,6} +(\S.*)\n?")
-_FENCE = re.compile(r"^ *(?:```|~~~)", re.MULTILINE)
-_LONGEST_NAME = 60
-_TOLD_THEN_ASKED = re.compile(
-    r"((?:I|My|We|Our)\b.*?)[,;:] (?:so |and |but )?"
-    r"(?:what|where|when|who|which|why|how|can|could|would|will|should|do|does|did|is|are|any)\b"
-)
 
-
-def entries_of(records: Iterable[UserRecord]) -> Iterator[Entry]:
-    """A message without an id gets its number in the file, from 1."""
+def entries_of(records: Iterable[UserRecord], time: str = "") -> Iterator[Entry]:
+    """A message without an id gets its number in the file, from 1. `time` is the file's own."""
     for number, record in enumerate(records, 1):
-        if isinstance(record, Document):
-            yield from _paragraphs(record.text)
-        elif isinstance(record, Message):
-            role, content, name, time, id_ = record
-            yield Entry(content, role, name, time, id_ or str(number))
-        else:
-            yield Entry(pairs=((record.question, record.answer),))
+        match record:
+            case Message(role, content, name, said, id_):
+                yield Entry(content, role, name, said or time, id_ or str(number))
+            case Document(text):
+                yield from (Entry(p.text, "", *p[1:]) for p in passages(text, time))
+            case Attachment(text, name, sent):
+                for text_, heading, day in passages(text, sent or time):
+                    yield Entry(text_, "", " > ".join(filter(None, [name, heading])), day)
+            case TableRow(text):
+                yield Entry(text, "", *row_passage(text, "", time)[1:])
+            case DetailedPair(question, answer, day, details):
+                yield Entry(name=details, time=day or time, pairs=((question, answer),))
+            case _:
+                yield Entry(time=time, pairs=((record.question, record.answer),))
 
 
 def with_unique_ids(entries: Iterable[Entry]) -> list[Entry]:
@@ -46,46 +45,19 @@ def with_unique_ids(entries: Iterable[Entry]) -> list[Entry]:
     return unique
 
 
-def _paragraphs(text: str) -> Iterator[Entry]:
-    """Each is named by the Markdown heading above it, which often says whom it is about."""
-    heading, bare, in_code = "", False, False
-    for block in re.split(r"\n[ \t]*\n|\n(?=#{1,6} )", text):
-        block = block.strip()
-        if not in_code and (found := _HEADING.match(block)):
-            if bare:
-                yield Entry(heading)
-            heading, bare, block = found[1].strip(), True, block[found.end() :]
-            if len(heading) > _LONGEST_NAME:
-                yield Entry(heading)
-                heading, bare = heading[:_LONGEST_NAME].rsplit(" ", 1)[0], False
-        if block:
-            bare = False
-            yield Entry(block, name=heading)
-        in_code ^= len(_FENCE.findall(block)) % 2 == 1
-    if bare:
-        yield Entry(heading)
-
-
 def as_turn(entry: Entry) -> Turn:
-    return Turn(entry.text, entry.name or entry.role.capitalize(), entry.time)
+    """The assistant and tools are always marked as such, whatever their names."""
+    role, name = entry.role.capitalize(), entry.name
+    marked = name and entry.role in ("assistant", "tool")
+    return Turn(entry.text, f"{role} ({name})" if marked else name or role, entry.time)
 
 
 def notes_of(log: Log) -> list[Note]:
     """All pairs, the oldest first. A note's `turn` counts entries, and its `step` counts parts."""
     entries = [(step, entry) for step, part in enumerate(log.parts) for entry in part.entries]
-    return [
-        Note(question, answer, place, dated(Turn("", time=entry.time)).time, place, step)
-        for place, (step, entry) in enumerate(entries)
-        for question, answer in entry.pairs
-    ]
 
+    def note(place: int, step: int, entry: Entry, pair: tuple[str, str]) -> Note:
+        day, details = dated(Turn("", time=entry.time)).time, "" if entry.text else entry.name
+        return Note(*pair, place, day, place, step, entry.time, details)
 
-def statements(text: str) -> str:
-    """Without its questions: from "Where do I live?" a model would extract a wrong answer."""
-
-    def told(sentence: str) -> str:
-        if not sentence.endswith("?"):
-            return sentence
-        return f"{found[1]}." if (found := _TOLD_THEN_ASKED.match(sentence)) else ""
-
-    return " ".join(filter(None, map(told, re.split(r"(?<=[.!?])\s+|\n", text))))
+    return [note(n, step, e, pair) for n, (step, e) in enumerate(entries) for pair in e.pairs]

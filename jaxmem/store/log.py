@@ -1,19 +1,20 @@
 """The ordered log of all that a memory has read. The fast weights can be rebuilt from it."""
 
 import json
-from collections.abc import Iterator
-from pathlib import Path, PurePath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
+from jaxmem.data.files import digest
 from jaxmem.data.json_records import Record
-from jaxmem.errors import InputError, require, unknown
+from jaxmem.errors import InputError, require
 
 FORMAT = 1
 CHAT = "chat"
-"""The source of observed messages. Every other source is a file's absolute path."""
+"""The source of observed messages. Any other is a file's absolute path, or `text:` and a hash."""
 
 
 class _Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,19 +37,26 @@ class Entry(_Stored, frozen=True, omit_defaults=True):
     text: str = ""
     role: str = ""
     name: str = ""
-    """Of the speaker or, for a paragraph, its heading."""
+    """The speaker, a passage's headings, or the other columns of a ready pair's row."""
     time: str = ""
     id: str = ""
     pairs: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def fingerprint(self) -> str:
+        """The same wherever it stands in its file, and before extraction as after."""
+        return digest(self.text or self.pairs, self.role, self.name, self.time)
 
-class Part(_Stored, frozen=True):
-    """A file, or the messages of one flush. A write never spans two parts."""
+
+class Part(_Stored, frozen=True, omit_defaults=True):
+    """A file, what an edit added to one, or the messages of one flush. No write spans two parts."""
 
     source: str
     digest: str
     """Of the records that the file held."""
     entries: tuple[Entry, ...]
+    forgotten: tuple[str, ...] = ()
+    """The fingerprints of messages that stay out when the file is read again."""
 
 
 class Usage(_Stored, frozen=True):
@@ -83,38 +91,8 @@ def source_of(path: str | Path) -> str:
     return str(Path(path).expanduser().resolve())
 
 
-def without(log: Log, source: str, message: str | None = None) -> Log:
-    """The log with a source removed or, given an id, one message of it."""
-
-    def kept(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
-        return tuple(entry for entry in entries if message not in (None, entry.id))
-
-    parts = [replace(p, entries=kept(p.entries)) if p.source == source else p for p in log.parts]
-    pending = kept(log.pending) if source == CHAT else log.pending
-    return replace(log, parts=tuple(part for part in parts if part.entries), pending=pending)
-
-
-def find(log: Log, name: str) -> tuple[str, str | None]:
-    """What `name` means: a source, by its path or its last parts; `SOURCE#ID`; or an id alone."""
-    sources = list(dict.fromkeys(source for source, _ in log.entries()))
-    require(bool(sources), "The memory is empty, so there is nothing to forget.")
-    require(bool(name.strip()), "Name a source or a message to forget.")
-    messages = dict.fromkeys((source, entry.id) for source, entry in log.entries() if entry.id)
-
-    def meant(text: str) -> list[str]:
-        tail = PurePath(text).parts
-        exact = [source for source in sources if source in (text, source_of(text))]
-        return exact or [s for s in sources if tail and PurePath(s).parts[-len(tail) :] == tail]
-
-    found: list[tuple[str, str | None]] = [(source, None) for source in meant(name)]
-    for cut in (place for place, letter in enumerate(name) if letter == "#" and not found):
-        found += [m for source in meant(name[:cut]) if (m := (source, name[cut + 1 :])) in messages]
-    found = found or [message for message in messages if message[1] == name]
-    if not found:
-        raise unknown("source or message", name, (PurePath(source).name for source in sources))
-    choices = " or ".join(label(*choice) for choice in found[:3])
-    require(len(found) == 1, f"{name!r} could be {choices}. Give it in full.")
-    return found[0]
+def text_source(records: Sequence[Any]) -> str:
+    return f"text:{digest(records)[:8]}"
 
 
 def label(source: str, message: str | None) -> str:

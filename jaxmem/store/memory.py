@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -11,25 +11,35 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from jaxmem.data.dates import date_in
 from jaxmem.data.files import digest
 from jaxmem.data.progress import Report, silent, within
-from jaxmem.data.records import Message, find_records
-from jaxmem.data.user_files import read_file
+from jaxmem.data.records import Message, UserRecord, find_records
+from jaxmem.data.user_files import read_files, read_string
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.memory.bank import LONGEST_ANSWER, Bank
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import FastWeights
-from jaxmem.rollout.evidence import EvidenceIndex
+from jaxmem.rollout.evidence import EvidenceIndex, as_written
 from jaxmem.settings import override
 from jaxmem.store.adapter import Exported, as_low_rank, check_export, export_adapter
 from jaxmem.store.entries import entries_of, with_unique_ids
 from jaxmem.store.extracting import EntryExtractor
 from jaxmem.store.folder import MemoryFolder
-from jaxmem.store.log import CHAT, Entry, Log, Part, find, label, source_of, summarise, without
+from jaxmem.store.log import CHAT, Entry, Log, Part, label, source_of, summarise, text_source
 from jaxmem.store.opening import OpenedFolder, open_folder
 from jaxmem.store.replay import Replay
-from jaxmem.store.replies import ChatRequest, find_evidence, index_of, pieces, respond, whole
+from jaxmem.store.replies import (
+    ChatRequest,
+    answer,
+    find_evidence,
+    index_of,
+    pieces,
+    respond,
+    whole,
+)
 from jaxmem.store.settings import fixed
+from jaxmem.store.sources import edited, find, moved, without
 from jaxmem.store.weights import (
     load_weights,
     save_weights,
@@ -48,7 +58,7 @@ class Learned(NamedTuple):
 
     source: str
     outcome: str
-    """new, changed or unchanged."""
+    """new, changed, moved or unchanged."""
     pairs: int
 
 
@@ -57,7 +67,7 @@ class Evidence(NamedTuple):
 
     text: str
     source: str
-    """A file's path, or `chat`."""
+    """A file's path, `chat`, or the name that `learn_text` gave."""
     id: str
     """Of the message, if it is from one."""
 
@@ -68,6 +78,8 @@ class Reply(NamedTuple):
     question: str
     answer: str
     evidence: list[Evidence]
+    known: bool | None = None
+    """Whether the memory had an answer. None where the model has no reader or gate to tell."""
 
 
 class Memory:
@@ -122,33 +134,64 @@ class Memory:
         """Adds documents, chats and ready pairs: all of the files or, after an error, none.
 
         Args:
-            *files: paths of any type that `read_file` reads. A changed file replaces its earlier
-                version.
+            *files: paths of any type that `read_file` reads, or folders of them. Of a changed file,
+                only what changed is read again.
 
         Returns:
-            For each file, its `source` name, its `outcome` (new, changed or unchanged) and its
-                number of `pairs`.
+            For each file, its `source` name, its `outcome` (new, changed, moved or unchanged) and
+                its number of `pairs`.
         """
         require(
             all(isinstance(file, str | Path) for file in files),
             "Pass each file as its own argument: learn(*files).",
         )
-        read = {source_of(file): read_file(file) for file in files}
-        results = []
+        return self.learn_records(
+            {source_of(p): records for p, records in read_files(files).items()}
+        )
+
+    def learn_text(self, text: str) -> Learned:
+        """Adds a text that is in no file. It counts as written today.
+
+        Args:
+            text: Markdown or plain text, or JSON as `learn` reads it.
+
+        Returns:
+            What `learn` gives for a file. Its `source` is the name to `forget` it by.
+        """
+        records = read_string(text)
+        return self.learn_records({text_source(records): records})[0]
+
+    def learn_records(self, read: Mapping[str, Sequence[UserRecord]]) -> list[Learned]:
+        """Adds what has already been parsed, as `learn` does.
+
+        Args:
+            read: the records of each source, as from `read_file`. A file's source is its absolute
+                path, and any other counts as written today.
+
+        Returns:
+            What `learn` returns.
+        """
+        outcomes = {}
         with self._folder.locked():
             before = log = self._opened.read()
             for source, records in read.items():
-                part = next((part for part in log.parts if part.source == source), None)
-                outcome = "new" if part is None else "unchanged"
-                if part is None or part.digest != digest(records):
-                    outcome = "changed" if part else "new"
-                    entries = self._with_pairs(with_unique_ids(entries_of(records)), log, source)
-                    part, log = Part(source, digest(records), entries), without(log, source)
-                    log = replace(log, parts=(*log.parts, part))
-                results.append(Learned(source, outcome, sum(len(e.pairs) for e in part.entries)))
+                log, outcomes[source] = self._with_source(log, source, records)
             if log is not before:
                 self._commit(log, before, read)
-        return results
+        pairs = Counter(source for source, entry in log.entries() for _ in entry.pairs)
+        return [Learned(source, outcome, pairs[source]) for source, outcome in outcomes.items()]
+
+    def _with_source(self, log: Log, source: str, records: Sequence[UserRecord]) -> tuple[Log, str]:
+        require(source != CHAT, f"{CHAT!r} is the source of observed messages.")
+        now, held = digest(records), {part.digest for part in log.parts if part.source == source}
+        if held == {now}:
+            return log, "unchanged"
+        renamed = None if held else moved(log, source, now)
+        time = date_in(Path(source).stem) if Path(source).is_absolute() else _now()
+        kept, new = edited(renamed or log, source, now, with_unique_ids(entries_of(records, time)))
+        added = [Part(source, now, self._with_pairs(new, log, source))] if new else []
+        outcome = "changed" if held else "moved" if renamed else "new"
+        return replace(kept, parts=(*kept.parts, *added)), outcome
 
     def observe(self, messages: Messages) -> list[str]:
         """Stores new messages. `recall` finds them at once, and `flush` writes them into Δ.
@@ -162,13 +205,12 @@ class Memory:
         Returns:
             Each message's id, which is generated if it has none.
         """
-        now = datetime.now().astimezone().isoformat(timespec="seconds")
         parsed = [m._replace(id=m.id or uuid.uuid4().hex[:8]) for m in _parse(messages)]
         require(all(m.id != CHAT for m in parsed), f"The id {CHAT!r} names the whole chat.")
         with self._folder.locked():
             log = self._opened.read()
             known, new = {e.id: e for source, e in log.entries() if source == CHAT}, []
-            for entry in entries_of(m._replace(time=m.time or now) for m in parsed):
+            for entry in entries_of(parsed, _now()):
                 if entry.id not in known:
                     new.append(known.setdefault(entry.id, entry))
                 require(
@@ -197,7 +239,7 @@ class Memory:
         """Removes a source or a message, and rebuilds Δ without it.
 
         Args:
-            name: a learned file, `chat`, `SOURCE#ID`, or a message's id.
+            name: a learned file or folder, `chat`, `SOURCE#ID`, or a message's id.
 
         Returns:
             The full name of what was removed.
@@ -223,9 +265,9 @@ class Memory:
         settings = override(self._settings, [f"rule={rule}"])
         with self._folder.locked():
             log = replace(before := self._opened.read(), settings=fixed(settings))
-            moved = Memory(self._opened._replace(settings=settings, started=log), self._report)
-            moved._commit(log, before)
-        self._use(moved._opened)
+            other = Memory(self._opened._replace(settings=settings, started=log), self._report)
+            other._commit(log, before)
+        self._use(other._opened)
 
     def show(self) -> dict[str, Any]:
         """Lists what the memory holds.
@@ -246,7 +288,7 @@ class Memory:
             Pairs and passages, the oldest first, each with its `text`, `source` and `id`.
         """
         request = self._request([question], "hybrid")
-        return _cited(request, *find_evidence(self._base, self._settings.answering, [request]))
+        return _cited(request, *find_evidence(self._base, self._settings.answering, request))
 
     def fast_weights(self) -> FastWeights:
         """Loads Δ, as `jaxmem.logits` takes it. Under the gated rule, it is what `export` writes.
@@ -261,7 +303,7 @@ class Memory:
     def ask(
         self, questions: str | Sequence[str], *, agent: str = "hybrid", seed: int | None = None
     ) -> list[Reply]:
-        """Answers each question as a chat of its own.
+        """Answers each question on its own. The trained reader may say that it does not know.
 
         Args:
             questions: one question, or several.
@@ -269,7 +311,7 @@ class Memory:
             seed: replaces the memory's seed. It has no effect on greedy decoding.
 
         Returns:
-            For each question, the `question`, its `answer` and the `evidence`.
+            For each question, the `question`, its `answer`, the `evidence`, and `known`.
         """
         questions = [questions] if isinstance(questions, str) else questions
         require(
@@ -278,15 +320,15 @@ class Memory:
         )
         require(all(question.strip() for question in questions), "A question is empty.")
         request, answering = self._request(questions, agent, seed), self._settings.answering
-        replies: list[Reply] = []
+        uses, replies = self._settings.agent(agent), list[Reply]()
         for first in range(0, len(questions), answering.batch):
             self._report("answering", first, len(questions))
             some = slice(first, first + answering.batch)
-            batch = [request._replace(chats=request.chats[some])]
-            answers, evidence = respond(self._base, answering, batch)
-            replies += map(
-                Reply, questions[some], whole(answers), (_cited(request, x) for x in evidence)
-            )
+            found = answer(self._base, answering, uses, request._replace(chats=request.chats[some]))
+            replies += [
+                Reply(question, text, _cited(request, lines), known)
+                for question, (text, lines, known) in zip(questions[some], found, strict=True)
+            ]
         return replies
 
     def generate(self, messages: Messages, *, agent: str = "hybrid") -> str:
@@ -416,11 +458,17 @@ class Memory:
         return ChatRequest(parsed, delta, index, log, log.seed if seed is None else seed)
 
 
+def _now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
 def _cited(request: ChatRequest, lines: Sequence[str]) -> list[Evidence]:
     if request.evidence is None:
         return []
     places = [(source, entry.id) for source, entry in request.log.entries()]
-    return [Evidence(line.strip(), *places[request.evidence.turn_numbers[line]]) for line in lines]
+    return [
+        Evidence(as_written(line), *places[request.evidence.turn_numbers[line]]) for line in lines
+    ]
 
 
 def _parse(messages: Messages) -> list[Message]:

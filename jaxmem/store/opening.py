@@ -12,11 +12,12 @@ from jaxmem.data.hub import DEFAULT_MODEL, checkpoint_folder, local_fingerprint
 from jaxmem.errors import InputError, require
 from jaxmem.models.checkpoint import load_config, load_model
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.template import MARK
+from jaxmem.models.template import MARK, Template
 from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.rollout.extraction import Extractor
 from jaxmem.rollout.params import prepare, prepare_once
+from jaxmem.rollout.reader import make_reader, reading_model
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.store.folder import MemoryFolder
 from jaxmem.store.log import Log, Origin, Usage, source_of
@@ -72,6 +73,13 @@ def extractor_for(base: LoadedModel, agent: Agent) -> Extractor:
     params = prepare(agent, base.model, base.tokenizer, seed_key(0))
     assert params.extractor is not None
     return params.extractor
+
+
+@lru_cache(maxsize=1)
+def reader_for(base: LoadedModel, agent: Agent) -> tuple[Decoder, Template] | None:
+    """The model with the trained reader merged into it, and the reader's prompt."""
+    reader = make_reader(agent, base.model, base.tokenizer)
+    return reader and (reading_model(base.model, reader.adapter), reader.template)
 
 
 @lru_cache(maxsize=2)

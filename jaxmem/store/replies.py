@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxmem.data.files import digest
 from jaxmem.data.records import Message
 from jaxmem.errors import require
 from jaxmem.memory.bank import Bank, open_gate
+from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Delta, FastWeights
 from jaxmem.models.slots import OpenSlots
 from jaxmem.models.template import encode_conversation
@@ -21,14 +22,15 @@ from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
 from jaxmem.rollout.evidence import EvidenceIndex, recalling
 from jaxmem.rollout.prompts import with_notes
+from jaxmem.rollout.reader import reader_prompt, verdict
+from jaxmem.rollout.relevance import LONGEST_QUESTION, as_gate_input, gate_scores, recall_scores
 from jaxmem.sampling.stream import stream_tokens
-from jaxmem.store.entries import as_turn, notes_of, statements
-from jaxmem.store.log import Entry, Log
-from jaxmem.store.opening import LoadedModel
+from jaxmem.store.entries import as_turn, notes_of
+from jaxmem.store.log import Log
+from jaxmem.store.opening import LoadedModel, reader_for
 from jaxmem.store.persons import other_person
 from jaxmem.store.settings import ChatConfig
-from jaxmem.store.weights import LONGEST_QUESTION
-from jaxmem.tokens import Tokens
+from jaxmem.store.statements import statements
 
 
 def chat_prompt(
@@ -52,12 +54,16 @@ def chat_prompt(
         if len(longer) > room:
             break
         prompt = longer
+    _require_room(settings, len(prompt or longer))
+    return prompt
+
+
+def _require_room(settings: ChatConfig, tokens: int) -> None:
     require(
-        bool(prompt),
-        f"The last message, with its evidence, makes a prompt of {len(longer)} tokens, and there "
+        tokens <= (room := settings.context_tokens - settings.max_tokens),
+        f"The last message, with its evidence, makes a prompt of {tokens} tokens, and there "
         f"is room for {room}. Shorten it, or raise answering.context_tokens.",
     )
-    return prompt
 
 
 class UserPrompts(NamedTuple):
@@ -72,19 +78,24 @@ def _opened(base: LoadedModel, user: UserPrompts, rows: int) -> Delta:
     """Δ for so many rows. Of a question's wordings, the one that is nearer to a slot counts."""
     if not isinstance(user.fast_weights, Bank):
         return user.fast_weights
-    ids = [base.tokenizer.encode(text.strip()) for both in user.questions for text in both]
-    ids = [row if len(row) <= LONGEST_QUESTION else [] for row in ids]
-    width = 32 if max(map(len, ids), default=0) <= 32 else LONGEST_QUESTION
-    questions = Tokens.batch(ids + [[]] * (2 * rows - len(ids)), width)
+    questions = as_gate_input(
+        base.tokenizer, [x for both in user.questions for x in both], 2 * rows
+    )
     slots = open_gate(base.model, user.fast_weights, questions)
     assert isinstance(slots, OpenSlots)
     return take(slots, 2 * np.arange(rows) + np.asarray(slots.nearest).reshape(rows, 2).argmax(1))
 
 
 def stream_replies(
-    base: LoadedModel, settings: ChatConfig, users: Sequence[UserPrompts]
+    base: LoadedModel,
+    settings: ChatConfig,
+    users: Sequence[UserPrompts],
+    reader: Decoder | None = None,
 ) -> Iterator[list[str]]:
-    """Yields all replies so far, user by user. Users have Δs of one shape, and as many prompts."""
+    """Yields all replies so far, user by user. Users have Δs of one shape, and as many prompts.
+
+    A `reader` takes the place of θ₀, and replies with one line.
+    """
 
     def padded(count: int) -> int:
         """Few sizes, so that few are compiled."""
@@ -99,13 +110,13 @@ def stream_replies(
         for user, row in zip(users, prompts, strict=True)
     ]
     steps = stream_tokens(
-        base.model,
+        base.model if reader is None else reader,
         jax.tree.map(lambda *xs: jnp.stack(xs), *(_opened(base, user, rows) for user in users)),
         prompts,
         np.array(seeds, np.int32),
         context=settings.context_tokens,
         max_tokens=settings.max_tokens,
-        stops=base.tokenizer.stop_tokens,
+        stops=base.tokenizer.stop_tokens if reader is None else base.tokenizer.line_ends,
         sampler=settings.sampler,
     )
     replies: list[list[int]] = [[] for _ in range(count * each)]
@@ -117,13 +128,19 @@ def stream_replies(
 
 
 def index_of(log: Log, agent: Agent, tokenizer: Tokenizer, roles: Sequence[str]) -> EvidenceIndex:
-    """Its turns are the log's entries. Of messages, only the statements of `roles` are found."""
-
-    def turn(entry: Entry) -> Turn:
-        is_fact = not entry.role or (entry.role in roles and statements(entry.text).strip())
-        return as_turn(entry) if is_fact else Turn("", time=entry.time)
-
-    return EvidenceIndex(agent, tokenizer, [turn(e) for _, e in log.entries()], notes_of(log))
+    """Its turns are the log's entries. Questions, and messages of other roles, are asides."""
+    entries, sources = [entry for _, entry in log.entries()], [part.source for part in log.parts]
+    hidden = {"system"} - {*roles}
+    turns = [Turn("") if entry.role in hidden else as_turn(entry) for entry in entries]
+    asides = {
+        number
+        for number, entry in enumerate(entries)
+        if entry.role and not (entry.role in roles and statements(entry.text))
+    }
+    # A file's answers were given together, in however many edits it got them.
+    first = {source: step for step, source in reversed(list(enumerate(sources)))}
+    notes = [note._replace(step=first[sources[note.step]]) for note in notes_of(log)]
+    return EvidenceIndex(agent, tokenizer, turns, notes, asides)
 
 
 class ChatRequest(NamedTuple):
@@ -153,35 +170,68 @@ class ChatRequest(NamedTuple):
         return [(m.content, other_person(m.content, m.name or owner)) for m in self._asking]
 
 
-def find_evidence(
-    base: LoadedModel, settings: ChatConfig, batch: Sequence[ChatRequest]
-) -> list[list[str]]:
-    """The lines for each chat of each user. Δ is queried with the last user message alone."""
-    asked = [(request.evidence, question) for request in batch for question in request.questions]
-    recalled = [""] * len(asked)
-    if batch[0].evidence and batch[0].fast_weights:
+def _scores(base: LoadedModel, settings: ChatConfig, request: ChatRequest) -> list[Any]:
+    """Δ's score for each note, from each chat's last user message alone."""
+    assert request.evidence is not None
+    delta, notes = request.fast_weights, request.evidence.all_notes
+    if isinstance(delta, Bank):
+        wordings = [text for both in request.wordings for text in both]
+        scores = gate_scores(base.model, base.tokenizer, delta, notes, wordings)
+        return list(np.maximum(scores[::2], scores[1::2]))
+    if not delta:
+        return [None] * len(request.chats)
 
-        def bare(question: str) -> list[int]:
-            fits = len(base.tokenizer.encode(question)) <= LONGEST_QUESTION
-            alone = [Message("user", question)]
-            return chat_prompt(base.tokenizer, alone, [], settings) if fits else []
+    def bare(question: str) -> list[int]:
+        fits = len(base.tokenizer.encode(question)) <= LONGEST_QUESTION
+        return (
+            chat_prompt(base.tokenizer, [Message("user", question)], [], settings) if fits else []
+        )
 
-        users = [
-            UserPrompts(r.fast_weights, list(map(bare, r.questions)), r.wordings, r.seed)
-            for r in batch
-        ]
-        recalled = whole(stream_replies(base, recalling(settings), users))
-    return [
-        index.find(question, answer) if index else []
-        for (index, question), answer in zip(asked, recalled, strict=True)
+    user = UserPrompts(delta, list(map(bare, request.questions)), [], request.seed)
+    return list(recall_scores(notes, whole(stream_replies(base, recalling(settings), [user]))))
+
+
+def find_evidence(base: LoadedModel, settings: ChatConfig, request: ChatRequest) -> list[list[str]]:
+    """The lines for each chat."""
+    if request.evidence is None:
+        return [[] for _ in request.questions]
+    return list(map(request.evidence.find, request.questions, _scores(base, settings, request)))
+
+
+def answer(
+    base: LoadedModel, settings: ChatConfig, agent: Agent, request: ChatRequest
+) -> list[tuple[str, list[str], bool | None]]:
+    """For questions that stand alone: each answer, its evidence, and whether it is known."""
+    tokenizer, count = base.tokenizer, len(request.chats)
+    if not (reader := reader_for(base, agent)):
+        replies, evidence = respond(base, settings, [request])
+        known: list[bool | None] = [None if lines else False for lines in evidence]
+        if request.evidence is None and request.fast_weights:
+            user = UserPrompts(request.fast_weights, [], request.wordings, request.seed)
+            slots = _opened(base, user, min(1 << (count - 1).bit_length(), settings.batch))
+            is_open = slots.openness > 0 if isinstance(slots, OpenSlots) else np.full(count, None)
+            known = is_open.tolist()
+        return list(zip(whole(replies), evidence, known, strict=False))
+
+    model, template = reader
+    evidence = find_evidence(base, settings, request)
+    prompts = [
+        [token for part in reader_prompt(template, tokenizer, *both) for token in part]
+        for both in zip(evidence, request.questions, strict=True)
     ]
+    _require_room(settings, max(map(len, prompts)))
+    user = UserPrompts(
+        {}, [p * bool(x) for p, x in zip(prompts, evidence, strict=True)], [], request.seed
+    )
+    verdicts = map(verdict, whole(stream_replies(base, settings, [user], model)))
+    return [(text, lines, known) for (text, known), lines in zip(verdicts, evidence, strict=True)]
 
 
 def respond(
     base: LoadedModel, settings: ChatConfig, batch: Sequence[ChatRequest]
 ) -> tuple[Iterator[list[str]], list[list[str]]]:
     """The replies as they grow, and their evidence. Prompts with evidence run under θ₀ alone."""
-    evidence = find_evidence(base, settings, batch)
+    evidence = [lines for request in batch for lines in find_evidence(base, settings, request)]
     shown = iter(evidence)
 
     def user(request: ChatRequest) -> UserPrompts:

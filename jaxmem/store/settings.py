@@ -15,11 +15,11 @@ from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.sgd import Sgd
 from jaxmem.models.template import Prompt
 from jaxmem.rollout.agents import Agent, AgentSettings, DecodeConfig, RuleName, make_agent
-from jaxmem.rollout.extraction import AUTO, Extraction
+from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.prompts import EXTRACT, Prompts
 from jaxmem.rollout.remote import EXTRACTOR
 from jaxmem.rollout.upgrades import without_old_defaults
-from jaxmem.settings import as_assignments, flatten, override
+from jaxmem.settings import AUTO, as_assignments, flatten, override
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class MemoryPrompts:
 @dataclass(frozen=True)
 class MemorySettings:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    roles: tuple[Literal["system", "user", "assistant", "tool"], ...] = ("user", "tool")
-    """Whose messages are facts. The others are kept, but neither written nor recalled."""
+    roles: tuple[Literal["system", "user", "assistant", "tool"], ...] = ("user",)
+    """Whose messages are written into Δ. The assistant's and tools' can still be found as text."""
     span_tokens: int = 64
     extraction: Extraction = field(default_factory=lambda: Extraction(batch=8))
     extractor: Endpoint = EXTRACTOR

@@ -1,6 +1,7 @@
 """A log's entries as spans, and the text that led up to each of its pairs."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from jaxmem.data.dates import dated
 from jaxmem.data.episodes import Turn
@@ -8,12 +9,21 @@ from jaxmem.envs.spans import Span, contexts_of, cut_spans
 from jaxmem.envs.stream import StreamShape
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.notes import with_corrections
-from jaxmem.store.entries import as_turn, notes_of, statements
+from jaxmem.store.entries import as_turn, notes_of
 from jaxmem.store.log import Entry, Log
 from jaxmem.store.settings import MemorySettings
+from jaxmem.store.statements import statements
 from jaxmem.store.weights import Contexts
 
 _LEAST_TEXT = 12  # tokens of a span that a name and a time must leave
+
+
+def _shortened(heading: str, tokenizer: Tokenizer, room: int) -> str:
+    """Without its middle: the top of a path names the subject, and its end the topic."""
+    words = heading.split()
+    while len(words) > 1 and len(tokenizer.encode(" ".join(words))) > room:
+        del words[len(words) // 2]
+    return " ".join(words)
 
 
 def spans_of(entry: Entry, tokenizer: Tokenizer, settings: MemorySettings) -> list[Span]:
@@ -23,6 +33,8 @@ def spans_of(entry: Entry, tokenizer: Tokenizer, settings: MemorySettings) -> li
     turn, size = as_turn(entry), settings.span_tokens
     if entry.role:
         turn = Turn(statements(turn.text), turn.speaker, turn.time)
+    else:
+        turn = replace(turn, speaker=_shortened(turn.speaker, tokenizer, size * 3 // 8))
     read = dated(turn)
     heading = f"[{read.time}]\n" * bool(read.time) + f"{read.speaker}:" * bool(read.speaker)
     if turn.text.strip() and len(tokenizer.encode(heading)) > size - _LEAST_TEXT:

@@ -25,12 +25,13 @@ from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import LowRank, Site
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.notes import with_corrections
+from jaxmem.rollout.relevance import LONGEST_QUESTION
 from jaxmem.store.entries import notes_of
 from jaxmem.store.log import Entry, Log, Usage
 
 FORMAT = 1
 PAIRS_PER_WRITE = 64
-LONGEST_QUESTION, LONGEST_ANSWER = 128, 64  # tokens
+LONGEST_ANSWER = 64  # tokens
 _SHORT, _LONG = (40, 20), (LONGEST_QUESTION, LONGEST_ANSWER)
 
 Texts = Sequence[tuple[str, str]]

@@ -162,7 +162,7 @@ class Meta:
 class Training(Settings):
     """An agent's settings, and how to train it."""
 
-    objective: Literal["meta", "sft", "extractor", "grpo", "ranker", "rubric"] = "meta"
+    objective: Literal["meta", "sft", "extractor", "reader", "grpo", "ranker", "rubric"] = "meta"
     model: Location = field(default=Location(DEFAULT_MODEL))
     """A Hugging Face id, a folder, or `toy` for a small untrained model."""
     seed: int = 0
@@ -198,14 +198,20 @@ class Training(Settings):
             f"{self.objective} trains θ₀ alone: under learn, set only model or adapter.",
         )
         require(
-            self.objective != "extractor"
+            not self.has_one_job
             or (bool(self.learn.adapter) and self.adapter.start == "lora" and self.model != TOY),
-            "extractor trains a LoRA for a checkpoint: set learn.adapter, and leave adapter.start.",
+            f"{self.objective} trains a LoRA for a checkpoint: set learn.adapter, and leave "
+            "adapter.start.",
         )
         require(
             self.objective == "grpo" or not self.credit.methods,
             f"credit.methods is for grpo, and not for {self.objective}.",
         )
+
+    @property
+    def has_one_job(self) -> bool:
+        """Whether the result is a LoRA that is kept apart from the model."""
+        return self.objective in ("extractor", "reader")
         require(
             not self.meta.whitening_tokens
             or (self.rule, self.sgd.subspace, self.sgd.learned) == ("sgd", "random", ""),

@@ -5,7 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxmem.errors import InputError, require
 from jaxmem.evaluation.run_folder import require_same_run
 from jaxmem.evaluation.settings import OF_THE_RUN, Settings
 from jaxmem.models.mesh import MESH_KEYS
-from jaxmem.settings import TOY, identify, to_toml
+from jaxmem.settings import NOWHERE, TOY, identify, to_toml
 from jaxmem.training.config import Training
 
 FORMAT = 1
@@ -26,7 +26,7 @@ HEADER = "training.json"
 _OWNER = "run-id"
 _SCRATCH = ("checkpoints", "tfds", "toy", "tensorboard")
 _RESULTS = (
-    *(f"{name}.safetensors" for name in ("rule", "scorer", "extractor")),
+    *(f"{name}.safetensors" for name in ("rule", "scorer", "extractor", "reader")),
     *("settings.toml", "model"),
 )
 _FILES = ("metrics.jsonl", "held_out.jsonl", "samples.jsonl", "curves.png", "start.safetensors")
@@ -124,5 +124,7 @@ def write_settings(out: Path, config: Training, changes: Mapping[str, Any]) -> N
     names = (field.name for field in fields(Settings) if field.name not in OF_THE_RUN)
     settings = Settings(**{name: getattr(config, name) for name in names} | dict(changes))
     trained = config.learn.model or config.learn.adapter
+    if trained:  # it learned to answer under its own prompt
+        settings = replace(settings, answering=replace(settings.answering, reader=NOWHERE))
     model = "model/, beside this file" if trained else config.model
     write_text(out / "settings.toml", f"# For the model {model}.\n{to_toml(settings)}")

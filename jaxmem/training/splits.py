@@ -22,7 +22,8 @@ from jaxmem.evaluation.settings import OF_THE_RUN
 from jaxmem.settings import override
 from jaxmem.training.config import Training
 from jaxmem.training.dialogues import rated_turns, speakers_turns, users_turns
-from jaxmem.training.extractor import read_lines
+from jaxmem.training.extractor import extractor_lines
+from jaxmem.training.reader import reader_lines
 from jaxmem.users.chronos_data import training_turns
 
 Splits = Mapping[str, Sequence[Any]]
@@ -59,8 +60,8 @@ def load_examples(config: Training) -> Splits:
 
 
 def _read(config: Training, path: Path) -> list[Any]:
-    if config.objective == "extractor":
-        return read_lines(path, config)
+    if lines_of := {"extractor": extractor_lines, "reader": reader_lines}.get(config.objective):
+        return lines_of(path, config)
     data, readers = (
         config.data,
         {"meta": read_quizzes, "ranker": read_rankings, "rubric": rated_turns},

@@ -28,6 +28,7 @@ from jaxmem.training.folder import HEADER, checkpoints_folder, claim, require_re
 from jaxmem.training.grpo import grpo_objective
 from jaxmem.training.loop import TrainingRun, optimise
 from jaxmem.training.meta import meta_objective
+from jaxmem.training.reader import reader_objective
 from jaxmem.training.scoring import scorer_objective
 from jaxmem.training.sft import sft_objective
 from jaxmem.training.splits import Splits, load_examples, texts_of
@@ -36,6 +37,7 @@ _OBJECTIVES = {
     "meta": meta_objective,
     "sft": sft_objective,
     "extractor": extractor_objective,
+    "reader": reader_objective,
     "grpo": grpo_objective,
     "ranker": scorer_objective,
     "rubric": scorer_objective,
@@ -45,7 +47,7 @@ _OBJECTIVES = {
 def train(
     config: Training, out: str | Path, *, steps: int | None = None, report: Report = silent
 ) -> dict[str, Any]:
-    """Trains a write rule, a model, an extractor or a scorer. It resumes from `out`.
+    """Trains a write rule, a model, an extractor, a reader or a scorer. It resumes from `out`.
 
     SIGTERM and Ctrl-C finish the step, save, and then raise `SystemExit` and `KeyboardInterrupt`.
 
@@ -91,7 +93,7 @@ def train(
         arrays, result = optimise(run, last, key, report)
         report("exporting", 0, 1)
         objective.export(off_the_mesh({n: x for n, x in arrays.items() if n != "model"}))
-        if trainable and config.objective != "extractor":  # that LoRA is not for answering
+        if trainable and not config.has_one_job:
             exact = master if config.learn.model else load_model(source, "float32", mesh=mesh)
             trained = base.replace(model=exact).current(arrays)
             export_model(trained, checkpoint_folder(source, weights=False), folder / "model")

@@ -89,7 +89,7 @@ def test_whatever_the_csv_module_writes_comes_back(tmp_path_factory, pairs, sepa
             '{"q": "Who?", "answers": {"text": ["Bo"], "answer_start": [3]}}',
             ("Who?", "Bo"),
         ),
-        ("a.csv", "question,A,B,answer\nWho?,Cy,Bo,Bo", ("Who?", "Bo")),
+        ("a.csv", "question,A,B,answer\nWho?,Cy,Bo,Bo", ("Who?", "Bo", "", "A: Cy; B: Bo")),
         ("a.csv", "Questions, answers\nanswer,question\nBo,Who?", ("Who?", "Bo")),
         ("a.csv", "| question | answer |\n|---|:-:|\n| Who? | Bo |", ("Who?", "Bo")),
     ],
@@ -104,7 +104,10 @@ def test_no_text_is_lost_or_changed(name, text, expected, tmp_path):
     [
         ("a.txt", " \n", "empty"),
         ("a.txt", "GIF\0\0\1", "not a text file"),
-        ("a.pdf", "text", "not of a type that jaxmem reads"),
+        ("a.xlsx", "text", "not of a type that jaxmem reads"),
+        ("a.pdf", "text", "damaged, or not a PDF"),
+        ("a.docx", "text", "damaged, encrypted, or not a Word document"),
+        ("a.html", "<script>x = 1</script>", "no text"),
         ("a.json", "[]", "empty"),
         ("a.json", '[\n{"q": "Who?", "a": "B', "line 2"),
         ("a.json", '{"q": "Who?", "a": "Bo", "a": "Cy"}', "key 'a' twice"),
@@ -115,7 +118,7 @@ def test_no_text_is_lost_or_changed(name, text, expected, tmp_path):
         ("a.csv", "question,answer\nWho, then?,Bo", "line 2: there are more cells"),
         ("a.csv", 'question,answer\nWho?,"Bo\nWhy?,So', "line 2: a quote .* never closed"),
         ("a.csv", "Question,A,B,Correct\nWho?,Cy,Bo,B", "line 2: .* A and B look like choices"),
-        ("a.csv", "item,count\nnail,4", "columns item, count.*question and answer"),
+        ("a.csv", "item,count\nnail,4\ntack,2\nbolt, long,4", "line 4: there are more cells"),
     ],
     ids=lambda value: value[:20],
 )
@@ -150,7 +153,10 @@ def test_awkward_files_of_the_public_data(public_data, tmp_path, capsys):
         pytest.skip("there is no folder of inputs beside the data")
     for name, case in json.loads(expected.read_text()).items():
         command = ["learn", str(expected.with_name(name)), "--memory", str(tmp_path), "--dry-run"]
-        if "error" in case:
+        if name == "stock-list.csv":  # it was written down before ordinary tables were read
+            main(command)
+            assert capsys.readouterr().out.count("shelf: ") > 1
+        elif "error" in case:
             with pytest.raises(SystemExit, match="2"):
                 main(command)
             said = capsys.readouterr().err
@@ -162,3 +168,52 @@ def test_awkward_files_of_the_public_data(public_data, tmp_path, capsys):
                 "records"
             ]
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("A reunião de amanhã é às três, na sala do João. Não te esqueças do cartão.", "cp1252"),
+        ("Запасной ключ лежит у соседки, в синей коробке.", "cp1251"),
+        ("Zapasowy klucz leży w żółtej skrzynce, obok drzwi sąsiadki.", "cp1250"),
+        ("予備の鍵は台所の青い缶の中にあります。", "shift_jis"),
+        ("备用钥匙放在厨房的蓝色罐子里。", "gb18030"),
+        ("Price £5", "cp1252"),
+    ],
+)
+def test_text_in_a_regional_encoding(text, encoding, tmp_path):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert jaxmem.read_file(tmp_path / "a.txt") == [(text,)]
+
+
+ADA, BO = "Name: Ada; Fee: 1,50", "Name: Bo; Fee: 2,75"
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("Name;Fee\nAda;1,50\nBo;2,75", [ADA, BO]),
+        ('sep=,\n,Name,Fee\n0,Ada,"1,50"\n1,Bo,"2,75"', [ADA, BO]),
+        ("Dues\t\n\nName\tFee\nAda\t1,50\nName\tFee\nBo\t2,75", ["Dues", ADA, BO]),
+        ("Ada,0113 496\nBo,0113 877", ["Ada; 0113 496", "Bo; 0113 877"]),
+        ("Who,2024,2025\nAda,,7", ["Who: Ada; 2025: 7"]),
+        ("Guests\nAda", ["Guests", "Ada"]),
+    ],
+)
+def test_an_ordinary_table_keeps_its_header_in_each_row(text, rows, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    assert [row.text for row in jaxmem.read_file(tmp_path / "a.csv")] == rows
+
+
+def test_a_folder_is_read_whole_and_what_is_skipped_is_named(tmp_path, capsys, monkeypatch):
+    files = {"b.md": "Bee", "a/c.txt": "Sea", ".hidden.md": "No", ".git/d.md": "No"}
+    files |= {"e.png": "No", "f.md": "", "old/memory.json": "{}", "old/.lock": ""}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b'{"q": "Who?", "a": "Bo"}')))
+    main(["learn", str(tmp_path), "-", "--text", "[x] done", "--memory", "none", "--dry-run"])
+    out, warnings = capsys.readouterr()
+    records = [list(json.loads(line).values())[2:] for line in out.splitlines()]
+    assert records == [["Bee"], ["Sea"], ["[x] done"], ["Who?", "Bo"]]
+    assert re.findall(r"Skipped: \S*/(\S+)", warnings) == ["e.png", "f.md", "old"]

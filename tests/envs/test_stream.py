@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import jaxmem
 from jaxmem import Turn
-from jaxmem.envs.spans import cut_spans
+from jaxmem.envs.spans import cut_spans, split_tokens
 from jaxmem.envs.stream import StreamShape, stream_segments
 
 TEXTS = st.lists(st.text("ab .?é🍐\n", max_size=60), max_size=6)
@@ -49,3 +49,12 @@ def test_segments_hold_every_span_once_within_the_budget_then_end(lengths):
     done = [bool(flag) for s in segments for flag in s.done]
     filled = [bool(n) for s in segments for n in s.spans.length.sum(1)]
     assert sum(done) == 1 and done.index(True) == sum(filled)
+
+
+@pytest.mark.parametrize("room", range(16, 24))
+def test_no_cut_falls_inside_a_word_or_a_number(room, tokenizer):
+    whole = ["Go", "0113 496 0877", "or", "Wolverhampton", "at", "1,370.50", "+44 7700 9001"] * 3
+    pieces = split_tokens(tokenizer.encode(" " + " ".join(whole)), tokenizer, room)
+    texts = [tokenizer.decode(piece) for piece in pieces]
+    assert len(texts) > 2 and "".join(texts).split() == " ".join(whole).split()
+    assert all(sum(text.count(word) for text in texts) == 3 for word in whole if len(word) > 2)

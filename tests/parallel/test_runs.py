@@ -82,7 +82,7 @@ def test_an_evaluation_in_two_processes(checkpoint, episodes, tmp_path, launch):
     def command(out):
         files = ["--data", str(episodes), "--model", str(checkpoint), "--out", str(tmp_path / out)]
         changes = sets(*tiny.SETTINGS, "prompts.extract.reply=Done")
-        return ["eval", "episodes", "--agents", "none", "weights", *files, *changes]
+        return ["eval", "episodes", "--agents", "none", "weights", "hybrid", *files, *changes]
 
     both = launch(command("two"))
     main(command("one"))

@@ -8,6 +8,7 @@ import jaxmem
 from jaxmem import Turn
 from jaxmem.rollout.evidence import EvidenceIndex
 from jaxmem.rollout.notes import Note
+from jaxmem.rollout.relevance import recall_scores
 from tests.helpers import assert_close
 
 KEY = jax.random.key(0)
@@ -169,11 +170,15 @@ def test_the_oracle_gets_its_turns_in_order_and_of_too_many_the_best(tokenizer, 
 def test_a_recalled_answer_brings_its_pair_and_is_not_shown_itself(tokenizer):
     pairs = [("Who sold kayaks?", "Bo"), ("Who keeps bees?", "Ada"), ("Who was stung?", "Bo")]
     notes = [Note(question, answer, 0, "") for question, answer in pairs]
-    search = EvidenceIndex(jaxmem.make_agent("notes"), tokenizer, TURNS, notes).find
-    assert search("Name the apiarist.") == []
+    index = EvidenceIndex(jaxmem.make_agent("notes"), tokenizer, TURNS, notes)
+
+    def search(question, recalled):
+        return index.find(question, recall_scores(notes, [recalled])[0])
+
+    assert index.find("Name the apiarist.") == []
     assert search("Name the apiarist.", "Cy") == []
     assert search("Name the apiarist.", "Ada") == ["Who keeps bees? Ada\n"]
-    assert search("Who had kayaks?", "Bo") == ["Who sold kayaks? Bo\n"]
+    assert search("Who had kayaks?", "Bo") == ["Who sold kayaks? Bo\n", "Who was stung? Bo\n"]
 
 
 def test_evidence_stays_in_its_budget_and_reaches_inside_a_long_turn(tokenizer, settings):

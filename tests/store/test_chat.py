@@ -46,11 +46,15 @@ def test_a_forgotten_message_leaves_no_word_in_its_neighbours_keys(new_memory, a
 
 
 def test_guesses_and_questions_do_not_become_facts(new_memory):
-    memory = new_memory()
+    memory = new_memory("memory", "answering.evidence_tokens=640")
     memory.observe([*CHAT, {"role": "user", "content": "Is Quillon a Siamese?", "id": "m4"}])
     memory.flush()
     assert {pair["id"] for pair in memory.show()["pairs"]} == {"m1", "m3"}
-    assert {e.id for e in memory.recall("Is Quillon a Siamese?")} == {"m1"}
+    found = memory.recall("Is Quillon a Siamese?")
+    assert {e.id for e in found} == {"m1", "m2"}
+    assert [e.text.partition("] ")[2] for e in found if e.id == "m2"] == [
+        "Assistant: I guess that Quillon is a Siamese."
+    ]
 
 
 def test_evidence_is_in_the_order_of_its_dates(new_memory):

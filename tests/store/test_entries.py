@@ -1,9 +1,14 @@
+import re
+
 import pytest
 
 from jaxmem.data.records import Document
 from jaxmem.rollout.notes import current_notes, topic
-from jaxmem.store.entries import entries_of, notes_of, statements
+from jaxmem.store.entries import entries_of, notes_of
 from jaxmem.store.log import Entry, Log, Origin, Part, Usage
+from jaxmem.store.settings import MemorySettings
+from jaxmem.store.spans import spans_of
+from jaxmem.store.statements import statements
 from jaxmem.store.weights import planned_writes
 
 
@@ -27,6 +32,12 @@ def test_which_questions_correct_each_other(one, other, same):
     [
         ("I swim. Do you? I row too.", "I swim. I row too."),
         ("I am allergic to nuts, so what can I cook?", "I am allergic to nuts."),
+        ("Can you remember that my visa ends in May?", "my visa ends in May."),
+        ("Did I mention I keep bees?", "I keep bees."),
+        ("Now that we live in Lima, which bus goes north?", "we live in Lima."),
+        ("What can I cook, given that I am vegan?", "I am vegan."),
+        ("Can you remember where I parked? Do you remember my PIN?", ""),
+        ("我住在哪里？", ""),
         ("If I moved to Lima, what would I pay?", ""),
     ],
 )
@@ -34,11 +45,12 @@ def test_what_a_message_states(said, told):
     assert statements(said) == told
 
 
-def test_a_paragraph_is_named_by_its_own_heading():
-    long = "Noor Haddad, head of procurement for the Baltic region since 2021"
-    text = f"# Ines\n```\n# a comment\n```\n\nTunes.\n## {long}\nBuys."
-    names = {entry.text: entry.name for entry in entries_of([Document(text)])}
-    assert names["Tunes."] == "Ines" and names["Buys."].startswith("Noor Haddad") and long in names
+def test_a_long_heading_is_kept_whole_and_extraction_reads_its_ends(tokenizer):
+    long = "Head of procurement for the Baltic region since 2021"
+    [entry] = entries_of([Document(f"# Noor\n## {long}\n### Diet\nNo nuts.")])
+    assert entry.name == f"Noor > {long} > Diet"
+    [span] = spans_of(entry, tokenizer, MemorySettings())
+    assert re.fullmatch(r"Noor > .*> Diet: No nuts.\n", tokenizer.decode(span.ids))
 
 
 def test_an_old_answer_that_is_learned_late_corrects_nothing():

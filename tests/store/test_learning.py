@@ -31,7 +31,8 @@ def test_the_weights_alone_answer_and_a_later_file_corrects_them(new_memory, fil
     assert answers(memory, PAIRS) == list(PAIRS.values())
     memory.learn(files.other)
     assert answers(memory, PAIRS | OTHER_PAIRS) == list((PAIRS | OTHER_PAIRS).values())
-    assert [e.text for e in memory.recall("Who keeps bees?")] == ["Who keeps bees? Cy"]
+    found = [evidence.text for evidence in memory.recall("Who keeps bees?")]
+    assert [text for text in found if "bees" in text] == ["Who keeps bees? Cy"]
 
 
 def test_an_unchanged_file_changes_nothing_however_it_is_saved(new_memory, files, tmp_path):

@@ -149,7 +149,7 @@ def test_the_five_commands(new_memory, files, tmp_path, capsys, monkeypatch):
     (tmp_path / "questions.txt").write_text("\n\n".join(PAIRS), "utf-16")
     lines = run("ask --questions questions.txt --agent weights --json").splitlines()
     assert list(map(json.loads, lines)) == [
-        {"question": question, "answer": answer, "evidence": []}
+        {"question": question, "answer": answer, "evidence": [], "known": True}
         for question, answer in PAIRS.items()
     ]
     assert "Forgot" in run("forget chat.jsonl")

@@ -112,7 +112,7 @@ def test_a_trace_names_the_step_behind_each_note_and_each_quiz(name, model, toke
             shown.append((query, len(self.documents)))
             return self.documents
 
-    roomy = replace(reader.agent.answering, evidence_tokens=256)
+    roomy = replace(reader.agent.answering, evidence_tokens=256, hits=64)
     reader = replace(
         reader, agent=replace(reader.agent, index=Everything, evidence=("pairs",), answering=roomy)
     )

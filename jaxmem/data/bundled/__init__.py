@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxmem.data.episodes import Episode, Question, Turn
-from jaxmem.data.files import read_json_object, read_text
+from jaxmem.data.files import read_json_object, read_utf8
 from jaxmem.data.json_records import read_records
 
 _FOLDER = Path(__file__).parent
 EXTRACTOR = _FOLDER / "extractor.safetensors"
 """The default model's LoRA for extraction, from `experiments/extractor/recipe.toml`."""
+READER = _FOLDER / "reader.safetensors"
+"""Its LoRA for answering from evidence, from `experiments/reader/recipe.toml`."""
+PERSONAL = _FOLDER / "personal"
 GATE = _FOLDER / "gate.safetensors"
 """The default model's calibration of the gated rule, from `scripts/make_gate.py`."""
 
@@ -30,13 +33,13 @@ def calibration_pairs() -> list[tuple[str, str]]:
 
 def reworded_questions() -> list[list[str]]:
     """Questions about chats in two wordings, with no answer."""
-    lines = read_text(_FOLDER / "reworded_questions.txt").splitlines()
+    lines = read_utf8(_FOLDER / "reworded_questions.txt").splitlines()
     return [line.split(" | ") for line in lines if not line.startswith("#")]
 
 
 def rewordings() -> list[tuple[list[str], str]]:
     """Questions in several wordings, each with its answer."""
-    lines = read_text(_FOLDER / "rewordings.txt").splitlines()
+    lines = read_utf8(_FOLDER / "rewordings.txt").splitlines()
     fields = (line.split(" | ") for line in lines if not line.startswith("#"))
     return [(wordings, answer) for answer, *wordings in fields]
 
@@ -50,12 +53,12 @@ def general_knowledge(*, held_out: bool) -> list[tuple[str, list[str]]]:
 
 @cache
 def recall_material() -> dict[str, Any]:
-    return tomllib.loads(read_text(_FOLDER / "recall.toml"))
+    return tomllib.loads(read_utf8(_FOLDER / "recall.toml"))
 
 
 @cache
 def chronos_material() -> dict[str, Any]:
-    return tomllib.loads(read_text(_FOLDER / "chronos.toml"))
+    return tomllib.loads(read_utf8(_FOLDER / "chronos.toml"))
 
 
 def scenarios(kind: str) -> Path:

@@ -1,0 +1,67 @@
+"""Ranks lines of evidence by a sum of standardised scores.
+
+    z(words + ½ words of the line before) + 2 z(Δ) + 3 [the question names the speaker]
+
+The line before counts where it asks something, since a reply often lacks its question's words.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmem.data.retrieval import Ranker, scores_of
+from jaxmem.data.terms import query_terms, terms
+
+BEFORE, DELTA, SPEAKER = 0.5, 2.0, 3.0
+NEAR = 0.25  # the score from Δ at which a line that shares no word may be shown
+
+
+class Candidate(NamedTuple):
+    """A line, with all that it can be found by."""
+
+    text: str
+    """Its words, and those of its pairs."""
+    notes: Sequence[int] = ()
+    """The numbers of those pairs."""
+    speaker: str = ""
+    replies: bool = False
+    """It answers the line before."""
+
+
+def _standardised(x: np.ndarray) -> np.ndarray:
+    return (x - x.mean()) / (x.std() or 1)
+
+
+class Ranking:
+    """Orders a fixed list of candidates for any question."""
+
+    def __init__(
+        self, candidates: Sequence[Candidate], index: Callable[[Sequence[str]], Ranker]
+    ) -> None:
+        self._texts = [candidate.text for candidate in candidates]
+        self._index = index(self._texts)
+        self._replies = np.array([candidate.replies for candidate in candidates], bool)
+        owned = [(row, note) for row, c in enumerate(candidates) for note in c.notes]
+        self._rows, self._notes = np.array(owned, int).reshape(-1, 2).T
+        self._names, self._speakers = np.unique(
+            [c.speaker for c in candidates], return_inverse=True
+        )
+
+    def __call__(self, question: str, of_notes: np.ndarray | None = None) -> list[int]:
+        """The numbers of those that match at all, the best first. Ties go to the later."""
+        if not self._texts:
+            return []
+        own = scores_of(self._index, question, self._texts)
+        words, delta = own + BEFORE * np.roll(own, 1) * self._replies, np.zeros(len(own))
+        if of_notes is not None:
+            np.maximum.at(delta, self._rows, of_notes[self._notes])
+        matches = (words > 0) | (delta >= NEAR)
+        if of_notes is not None and len(of_notes):  # a line with no pair is not known to be far
+            delta = np.where(np.isin(np.arange(len(own)), self._rows), delta, np.median(of_notes))
+        asked = set(query_terms(question))
+        named = np.array([bool(name) and asked.issuperset(terms(name)) for name in self._names])
+        total = (
+            _standardised(words) + DELTA * _standardised(delta) + SPEAKER * named[self._speakers]
+        )
+        return [n for n in np.argsort(total, kind="stable")[::-1].tolist() if matches[n]]
