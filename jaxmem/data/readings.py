@@ -4,9 +4,10 @@
       > What is my locker code? 4417
     Family > Dad: can't have shellfish
     ? When did I get my locker? = yesterday
-    ? What is Mum allergic to? = -
+    ? What is Mum allergic to? = - (shellfish)
 
-An empty line ends a block. A `>` line is a pair from the line above, and `-` is no answer.
+An empty line ends a block. A `>` line is a pair from the line above. `-` is no answer, and any
+words in brackets after it are the wrong answer that the lines invite.
 """
 
 import re
@@ -19,13 +20,21 @@ from jaxmem.data.files import read_text, text_files
 from jaxmem.errors import require
 
 _STAMP = re.compile(r"\[(.*?)\] ")
+_NO_ANSWER = re.compile(r"-(?: \((.+)\))?")
+
+
+class Asked(NamedTuple):
+    question: str
+    answer: str
+    """Empty if the lines offer none."""
+    right: bool
+    """False where the lines do not tell."""
 
 
 class Reading(NamedTuple):
     lines: list[str]
     """As evidence is shown: with a date after each relative time."""
-    questions: list[tuple[str, str]]
-    """Each with its answer, which is empty if the lines do not tell."""
+    questions: list[Asked]
 
 
 def read_readings(path: Path) -> list[Reading]:
@@ -40,7 +49,7 @@ def read_readings(path: Path) -> list[Reading]:
 
 
 def _reading(block: list[str], place: str) -> Reading:
-    lines, questions = list[str](), list[tuple[str, str]]()
+    lines, questions = list[str](), list[Asked]()
     days: dict[str, date | None] = {}
     stamp, day = "", None
     for line in map(str.strip, block):
@@ -49,8 +58,10 @@ def _reading(block: list[str], place: str) -> Reading:
             require(
                 bool(mark and lines), f"{place}: expected `? question = answer` under evidence."
             )
+            if wrong := _NO_ANSWER.fullmatch(answer):
+                answer = wrong[1] or ""
             said = next((day for text, day in days.items() if answer.lower() in text), None)
-            questions.append((question, "" if answer == "-" else as_date(answer, said)))
+            questions.append(Asked(question, as_date(answer, said), not wrong))
         elif line.startswith("> "):
             question, mark, answer = line[2:].partition("? ")
             lines.append(f"{stamp}{question}{mark}{as_date(answer, day)}\n")

@@ -1,6 +1,10 @@
 """The reader: a LoRA that answers from evidence, or says that the evidence does not tell.
 
-Its first token is the verdict, so greedy decoding declines when that is the likelier of the two.
+    found: 4417        the answer
+    found: 4417 ??     the nearest answer, which is about something else
+    unknown            nothing is near
+
+The doubt comes after the answer, since the model can compare the two subjects once it has copied it.
 """
 
 from collections.abc import Sequence
@@ -22,7 +26,7 @@ from jaxmem.sampling.constraints import StopAt, token_set
 from jaxmem.settings import AUTO
 
 DECLINED = "I don't know. That is not mentioned."
-FOUND, UNKNOWN = "found:", "unknown"
+FOUND, DOUBT, UNKNOWN = "found:", " ??", "unknown"
 
 
 class Reader(NamedTuple):
@@ -63,5 +67,5 @@ def reader_prompt(
 def verdict(reply: str) -> tuple[str, bool]:
     """The answer for the user, and whether the evidence held one."""
     answer = reply.strip().removeprefix(FOUND).strip()
-    known = bool(answer) and not reply.strip().startswith(UNKNOWN)
+    known = bool(answer) and not (reply.strip().startswith(UNKNOWN) or answer.endswith(DOUBT))
     return answer if known else DECLINED, known

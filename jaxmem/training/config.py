@@ -165,6 +165,8 @@ class Training(Settings):
     objective: Literal["meta", "sft", "extractor", "reader", "grpo", "ranker", "rubric"] = "meta"
     model: Location = field(default=Location(DEFAULT_MODEL))
     """A Hugging Face id, a folder, or `toy` for a small untrained model."""
+    start_from: Location = NOWHERE
+    """For `extractor` and `reader`: the LoRA of an earlier run, to train further."""
     seed: int = 0
     steps: int = 100
     batch: int = 4
@@ -207,11 +209,9 @@ class Training(Settings):
             self.objective == "grpo" or not self.credit.methods,
             f"credit.methods is for grpo, and not for {self.objective}.",
         )
-
-    @property
-    def has_one_job(self) -> bool:
-        """Whether the result is a LoRA that is kept apart from the model."""
-        return self.objective in ("extractor", "reader")
+        require(
+            self.has_one_job or not self.start_from, "start_from is for extractor and reader."
+        )
         require(
             not self.meta.whitening_tokens
             or (self.rule, self.sgd.subspace, self.sgd.learned) == ("sgd", "random", ""),
@@ -221,6 +221,11 @@ class Training(Settings):
             bool(self.learn.metric_b or self.ridge.learned) or not self.learn.metric_a,
             "learn.metric_a has no gradient until metric_b moves. Set learn.metric_b too.",
         )
+
+    @property
+    def has_one_job(self) -> bool:
+        """Whether the result is a LoRA that is kept apart from the model."""
+        return self.objective in ("extractor", "reader")
 
     @property
     def rows(self) -> int:

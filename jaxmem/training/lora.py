@@ -1,6 +1,6 @@
 """Fine-tunes a LoRA for one job, on lines of demonstrations that share a prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxmem.batching import take
+from jaxmem.errors import require
 from jaxmem.memory.objective import measure_fit, run_trunk, split_model
 from jaxmem.memory.rows import Rows, as_batch
+from jaxmem.models.adapter import Factors
 from jaxmem.models.sharding import mesh_of
-from jaxmem.rollout.adapters import Job, save_adapter
+from jaxmem.rollout.adapters import Job, load_adapter, save_adapter
 from jaxmem.tokens import Tokens
 from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Training
@@ -41,6 +43,15 @@ class LineShape(NamedTuple):
     targets: int
 
 
+def shape_of(lines: Iterable[Line]) -> LineShape:
+    """The least that holds each of them."""
+    sizes = (
+        (len(prefix), sum(len(p + reply) for p, reply in shown), sum(len(x.reply) for x in shown))
+        for prefix, shown in lines
+    )
+    return LineShape(*map(max, zip(*sizes, strict=True)))
+
+
 class PackedLine(NamedTuple):
     prefix: Tokens
     tokens: Tokens
@@ -59,6 +70,20 @@ def _packed(lines: Sequence[Line], shape: LineShape) -> PackedLine:
     )
     prefixes = Tokens.batch([line.prefix for line in lines], shape.prefix)
     return PackedLine(prefixes, tokens, targets.ids > 0, segments.ids)
+
+
+def _scaled(factors: Factors, scale: float) -> Factors:
+    return {name: x._replace(b=scale * x.b) for name, x in factors.items()}
+
+
+def _earlier(config: Training, base: BaseModel, job: Job) -> Factors:
+    factors = load_adapter(Path(config.start_from).expanduser(), job, base.model)
+    fresh = jax.eval_shape(config.adapter.init, base.model, jax.random.key(0))
+    require(
+        jax.tree.map(jnp.shape, factors) == jax.tree.map(jnp.shape, fresh),
+        f"{config.start_from} has another rank, or other layers or projections, than `adapter`.",
+    )
+    return _scaled(factors, config.adapter.rank / config.adapter.alpha)
 
 
 def lora_objective(
@@ -86,9 +111,9 @@ def lora_objective(
         }
 
     def export(arrays: Arrays) -> None:
-        scale = config.adapter.alpha / config.adapter.rank
-        factors = {name: x._replace(b=scale * x.b) for name, x in arrays["adapter"].items()}
+        factors = _scaled(arrays["adapter"], config.adapter.alpha / config.adapter.rank)
         save_adapter(out / f"{job}.safetensors", job, jax.device_get(factors), base.model)
 
     objective = supervised(base, lambda x: _packed(x, shape), measure, mesh_of(base.model))
-    return objective._replace(export=export)
+    start = {"adapter": _earlier(config, base, job)} if config.start_from else {}
+    return objective._replace(export=export, trainable=start)

@@ -86,7 +86,7 @@ def train(
         objective = _OBJECTIVES[config.objective](config, base, tokenizer, splits, folder)
         trainable, kept = starting_arrays(config, master, key)
         objective = objective._replace(
-            trainable=objective.trainable | trainable, kept=objective.kept | kept
+            trainable=trainable | objective.trainable, kept=objective.kept | kept
         )
 
         run = TrainingRun(config, objective, splits, folder, Checkpoints(checkpoints), mesh)
