@@ -20,6 +20,11 @@ _LONGEST_HEADING = 200  # characters
 _LONG_ROW = 160  # characters, past which a row may be split
 # A long line that stops in the middle of a sentence, before one that is no item of a list.
 _WRAPPED = re.compile(r"(?<=[^\n]{55}[^\s.!?:。！？|])\n *(?=[^\s*+>|-])(?!\d+[.)] |[\w ]{1,20}: )")
+_SENTENCE_END = re.compile(r"[.!?][\"')”’]*\Z|[a-z]{3}\.\s|[。！？]")
+_FIELD = re.compile(r"[\w -]{1,20}: ")
+_EMAIL_DATE = re.compile(r"\s*From: .*(?:\n.+){0,9}?\n(?:Date|Sent): (.+)")
+_GOES_ON = re.compile(r"\s|\W*(?:s?he|it|they|his|her|its|their|and|but|or|so)\b", re.IGNORECASE)
+_SHORT_ITEM = 20  # characters. Items that are shorter on average make sense only together.
 _CODE = ("fence", "code_block")
 _markdown = MarkdownIt().use(front_matter_plugin).enable("table").disable(["inline", "reference"])
 
@@ -65,27 +70,64 @@ def _rows(table: SyntaxTreeNode, lines: Sequence[str]) -> Iterator[str]:
         yield "; ".join(header)
 
 
+def _items(node: SyntaxTreeNode, lines: Sequence[str]) -> list[str]:
+    """A list's items, or the lines of a paragraph that is neither prose nor a record."""
+    own = (source := _source(node, lines)).split("\n")
+    if node.type == "bullet_list":
+        own = [_unwrapped(_source(item, lines)) for item in node.children]
+    elif node.type != "paragraph" or _SENTENCE_END.search(source) or all(map(_FIELD.match, own)):
+        return []
+    items = own[:1]
+    for line in own[1:]:
+        items += [f"{items.pop()}\n{line}" if _GOES_ON.match(line) else line]
+    return items
+
+
+def _source(node: SyntaxTreeNode, lines: Sequence[str]) -> str:
+    assert node.map
+    return "\n".join(line.rstrip() for line in lines[slice(*node.map)]).strip("\n")
+
+
+def _unwrapped(source: str) -> str:
+    return source if "```" in source else _WRAPPED.sub(" ", source).strip()
+
+
+def _parts(node: SyntaxTreeNode, lines: Sequence[str], opening: str) -> list[str]:
+    """Each item is a passage, after the line that opens them all."""
+    items = _items(node, lines)
+    if node.type == "paragraph" and items[1:] and _is_label(items[0]):
+        opening = f"{items.pop(0)}\n"
+    if items and sum(map(len, items)) < _SHORT_ITEM * len(items):
+        items = ["\n".join(items)]
+    source = _source(node, lines)
+    whole = source if node.type in (*_CODE, "front_matter") else _unwrapped(source)
+    return [opening + item for item in items or [whole]]
+
+
+def _is_label(line: str) -> bool:
+    return line.endswith(":") or (len(line) < _SHORT_ITEM and not re.search(r"[\d:]", line))
+
+
 def _blocks(text: str) -> Iterator[tuple[SyntaxTreeNode, list[str]]]:
     """Each heading, and each block's texts. A list or code stays with the line that opens it."""
     lines, opening = text.split("\n"), ""
     nodes = [node for node in SyntaxTreeNode(_markdown.parse(text)).children if node.type != "hr"]
     for node, after in zip(nodes, [*nodes[1:], None], strict=False):
-        assert node.map
-        source = "\n".join(line.rstrip() for line in lines[slice(*node.map)]).strip("\n")
-        if node.type not in (*_CODE, "front_matter"):
-            source = source if "```" in source else _WRAPPED.sub(" ", source).strip()
+        source = _unwrapped(_source(node, lines))
         opens = after and (after.type in _CODE or after.type.endswith("list"))
-        if node.type == "paragraph" and opens and source.endswith(":"):
+        if node.type == "paragraph" and opens and _is_label(source):
             opening = f"{source}\n"
         elif node.type == "heading":
             yield node, [node.children[0].content]
         else:
-            yield node, list(_rows(node, lines)) if node.type == "table" else [opening + source]
+            is_table = node.type == "table"
+            yield node, list(_rows(node, lines)) if is_table else _parts(node, lines, opening)
             opening = ""
 
 
 def passages(text: str, time: str = "") -> Iterator[DocumentPassage]:
-    """A passage's date is from a heading that is one, else the front matter, else `time`."""
+    """A passage's date is from a heading, else front matter or an email's header, else `time`."""
+    time = sent[1] if (sent := _EMAIL_DATE.match(text)) and is_date(sent[1]) else time
     path = [_Heading(0, "", time)]
 
     def here() -> tuple[str, str]:
@@ -99,7 +141,7 @@ def passages(text: str, time: str = "") -> Iterator[DocumentPassage]:
             dates = [fields.pop(key) for key in _DATE_KEYS if is_date(fields.get(key, ""))]
             named = [fields.pop("title", ""), *(f"{k}: {v}" for k, v in fields.items())]
             path = [_Heading(0, "", dates[0] if dates else time)]
-            if node.content.strip():
+            if len(node.content.strip().splitlines()) > len(dates):
                 yield DocumentPassage(node.content.strip(), named[0], path[0].time)
             path = [path[0]._replace(text="; ".join(filter(None, named)))]
         elif node.type == "heading":

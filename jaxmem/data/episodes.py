@@ -19,6 +19,8 @@ class Turn:
     time: str = ""
     pair: tuple[str, str] | None = None
     """A ready question and answer, which is written in place of extracted ones."""
+    stated: str | None = None
+    """What is read of the text, if not all. With "", it can only be found, and gives no pair."""
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from types import ModuleType
 from typing import Protocol
 
 import numpy as np
 
+from jaxmem.data.related import in_meaning, in_spelling
 from jaxmem.data.terms import query_terms, terms
 
 
@@ -32,17 +33,25 @@ class Index:
 
     def __init__(self, documents: Iterable[str]) -> None:
         self._documents = list(dict.fromkeys(documents))
-        self._bm25 = None
         found = [terms(document) for document in self._documents]
-        if any(found):
-            self._bm25 = _bm25s().BM25()
+        self._terms, self._bm25 = sorted({term for some in found for term in some}), _bm25s().BM25()
+        if self._terms:
             self._bm25.index(found, show_progress=False)
 
-    def scores(self, query: str) -> dict[str, float]:
-        """Of the documents that share a word with the query."""
-        if self._bm25 is None or not (wanted := query_terms(query)):
+    def _nearest(self, term: str) -> np.ndarray:
+        """Each document's score for the term or, if that is more, for one that is related."""
+        weights = in_spelling(term, self._terms)
+        for other, weight in (in_meaning(term) | {term: 1.0}).items():
+            weights[other] = max(weight, weights.get(other, 0.0))
+        held = (other for other in weights if other in self._bm25.vocab_dict)
+        scores = (weights[other] * self._bm25.get_scores([other]) for other in held)
+        return reduce(np.maximum, scores, np.zeros(len(self._documents)))
+
+    def scores(self, query: str, *, related: bool = False) -> dict[str, float]:
+        """Of the documents that share a word with the query or, if asked, have a related one."""
+        if not (self._terms and (wanted := query_terms(query))):
             return {}
-        scores = self._bm25.get_scores(wanted)
+        scores = sum(map(self._nearest, wanted)) if related else self._bm25.get_scores(wanted)
         return {self._documents[n]: float(scores[n]) for n in np.flatnonzero(scores > 0)}
 
     def search(self, query: str, hits: int) -> list[str]:
@@ -51,10 +60,10 @@ class Index:
         return sorted(scores, key=scores.__getitem__)[::-1][:hits]
 
 
-def scores_of(ranker: Ranker, query: str, documents: Sequence[str]) -> np.ndarray:
+def scores_of(ranker: Ranker, query: str, documents: Sequence[str], related: bool) -> np.ndarray:
     """0 for no match. A ranker that gives an order alone scores by reciprocal rank."""
     if isinstance(ranker, Index):
-        found = ranker.scores(query)
+        found = ranker.scores(query, related=related)
     else:
         found = {x: 1 / rank for rank, x in enumerate(ranker.search(query, len(documents)), 1)}
     return np.array([found.get(document, 0.0) for document in documents])

@@ -1,6 +1,7 @@
 """Cutting turns into spans, on the host."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -34,11 +35,12 @@ class Span(NamedTuple):
 def cut_spans(turns: Iterable[Turn], tokenizer: Tokenizer, shape: StreamShape) -> list[Span]:
     """A span for each turn, or for as many turns as fit. A turn that is too long is split.
 
-    Nothing is dropped. Every span starts with its date, and every piece of a turn with its speaker.
+    Nothing stated is dropped. A span starts with its date, and each piece with its speaker.
     """
     spans: list[Span] = []
     limit, newline = shape.span_tokens, tokenizer.encode("\n")
-    for number, turn in enumerate(map(dated, turns)):
+    for number, whole in enumerate(turns):
+        turn = dated(whole if whole.stated is None else replace(whole, text=whole.stated))
         date = tokenizer.encode(f"[{turn.time}]\n") if turn.time else []
         name = tokenizer.encode(f"{turn.speaker}:") if turn.speaker else []
         room = limit - len(date) - len(name) - len(newline)

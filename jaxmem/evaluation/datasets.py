@@ -28,6 +28,7 @@ from jaxmem.settings import describe
 
 _EPISODE = ("id", "error", "unrelated_id")
 _TURN = ("text", "speaker", "time")
+_OPTIONAL = ("pair", "stated")
 _QUESTION = ("id", "text", "preface", "answer")
 _LISTS = ("aliases", "groups", "rubrics")
 
@@ -35,7 +36,7 @@ _LISTS = ("aliases", "groups", "rubrics")
 class _Episodes(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """An example for each episode: in the split `test`, or in `broken` if it has an error."""
 
-    VERSION = tfds.core.Version("2.0.0")
+    VERSION = tfds.core.Version("2.1.0")
 
     def __init__(self, benchmark: Benchmark, request: Request, folder: Path) -> None:
         self._benchmark, self._request = benchmark, request
@@ -47,7 +48,7 @@ class _Episodes(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # typ
 
     def _info(self) -> tfds.core.DatasetInfo:
         text, many = tfds.features.Text, tfds.features.Sequence
-        turn = {name: text() for name in (*_TURN, "pair")}
+        turn = {name: text() for name in (*_TURN, *_OPTIONAL)}
         question = {name: text() for name in (*_QUESTION, *_LISTS, "evidence", "evidence_turns")}
         features = {
             "id": text(),
@@ -78,13 +79,16 @@ def _example(episode: Episode) -> dict[str, Any]:
     def texts(value: Any, names: Sequence[str]) -> dict[str, str]:
         return {name: whole_characters(getattr(value, name)) for name in names}
 
+    def as_json(value: Any, names: Sequence[str]) -> dict[str, str]:
+        return {name: json.dumps(getattr(value, name)) for name in names}
+
     def turns(some: Sequence[Turn]) -> list[dict[str, str]]:
-        return [texts(turn, _TURN) | {"pair": json.dumps(turn.pair)} for turn in some]
+        return [texts(turn, _TURN) | as_json(turn, _OPTIONAL) for turn in some]
 
     # TFDS needs TensorFlow for lists inside a list, so those are JSON.
     questions = [
         texts(question, _QUESTION)
-        | {name: json.dumps(getattr(question, name)) for name in _LISTS}
+        | as_json(question, _LISTS)
         | {
             "category": question.category,
             "evidence": json.dumps([turn.text for turn in question.evidence]),
@@ -107,7 +111,7 @@ def _episode(example: dict[str, Any]) -> Episode:
         return [dict(zip(example[name], map(plain, row), strict=True)) for row in rows]
 
     def turns(some: list[dict[str, str]]) -> list[dict[str, Any]]:
-        return [turn | {"pair": json.loads(turn["pair"])} for turn in some]
+        return [turn | {name: json.loads(turn[name]) for name in _OPTIONAL} for turn in some]
 
     questions = [
         question

@@ -26,12 +26,13 @@ from jaxmem.memory.rows import Pairs
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent, seed_key
+from jaxmem.rollout.answering import Answer, Query
 from jaxmem.rollout.extractors import adapter_file
 from jaxmem.rollout.notes import Note, pair_notes
 from jaxmem.rollout.params import Params, prepare_once
 from jaxmem.rollout.remote import EXTRACTOR, remote_pairs
 from jaxmem.rollout.scanning import describe_reading, run_scans
-from jaxmem.rollout.text_io import Answer, Query, ReadResult, TextAgent
+from jaxmem.rollout.text_io import ReadResult, TextAgent
 from jaxmem.settings import describe
 from jaxmem.tokens import Tokens
 

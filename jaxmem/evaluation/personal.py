@@ -1,6 +1,5 @@
 """The `personal` benchmark's episodes: each person's files, read as `learn` reads them."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from jaxmem.data.dates import date_in
@@ -8,18 +7,15 @@ from jaxmem.data.episodes import Episode, Turn, with_controls
 from jaxmem.data.personal import Personal, people, questions_about
 from jaxmem.data.user_files import read_files
 from jaxmem.store.entries import as_turn, entries_of
-from jaxmem.store.statements import statements
+from jaxmem.store.settings import MemorySettings
 
 
 def _turns(person: Path) -> tuple[Turn, ...]:
-    """Of a chat, what the user stated."""
-    turns = [
-        replace(as_turn(entry), text=statements(entry.text) if entry.role else entry.text)
+    return tuple(
+        as_turn(entry, MemorySettings.roles)
         for path, records in read_files([person]).items()
         for entry in entries_of(records, date_in(path.stem))
-        if entry.role in ("", "user")
-    ]
-    return tuple(turn for turn in turns if turn.text)
+    )
 
 
 def personal_episodes(settings: Personal) -> list[Episode]:

@@ -7,8 +7,8 @@ from jaxmem.evaluation.agent_specs import AgentSpec
 from jaxmem.evaluation.benchmarks import Benchmark
 from jaxmem.evaluation.episode_runner import EpisodeInputs, Outcome
 from jaxmem.evaluation.scoring import Row, scored_row, share_held
+from jaxmem.rollout.answering import Query
 from jaxmem.rollout.notes import Note
-from jaxmem.rollout.text_io import Query
 
 _SHOWN_PAIRS = 12
 

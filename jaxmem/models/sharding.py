@@ -7,10 +7,10 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from jaxmem.batching import map_rows
+from jaxmem.batching import in_batches, map_rows
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.mesh import DATA, MODEL, moved
+from jaxmem.models.mesh import DATA, MODEL, moved, rows_of
 
 Tree = TypeVar("Tree")
 
@@ -85,3 +85,9 @@ def over_mesh(f: Callable[..., Tree], mesh: Mesh | None, shared: Any, *each: Any
         out_specs=jax.P(DATA),
         check_vma=False,
     )(shared, each)
+
+
+def in_parts(f: Callable[..., Tree], mesh: Mesh, shared: Any, *batch: Any) -> Tree:
+    """`f(shared, *batch)`, with each row of the mesh given an equal part of the batch."""
+    parts = in_batches(batch, len(jax.tree.leaves(batch)[0]) // rows_of(mesh))
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), over_mesh(f, mesh, shared, *parts))

@@ -36,7 +36,7 @@ class DecodeConfig:
     batch: int = 32
     """Questions that are decoded together."""
     sampler: Sampler = GREEDY
-    hits: int = 5
+    hits: int = 8
     """The most turns or notes that retrieval gives a question."""
     evidence_tokens: int = 320
     """The room for them in its prompt."""

@@ -2,10 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -28,6 +27,7 @@ _PAIRS_BESIDE = 2  # shown with their sources
 _INDENT = "\n  "  # so that a text's second line cannot pass for a line of the prompt
 _STAMP, _COMPUTED_DATE = re.compile(r"^\[.*?\] "), re.compile(r" \([^()]*\d{4}\)")
 Config = TypeVar("Config", bound=DecodeConfig)
+Search = Callable[[str, np.ndarray | None], Iterator[str]]
 
 
 def evidence_lines(turn: Turn, tokenizer: Tokenizer, answering: DecodeConfig) -> list[str]:
@@ -63,47 +63,60 @@ class EvidenceIndex:
         tokenizer: Tokenizer,
         turns: Sequence[Turn],
         notes: Sequence[Note],
-        asides: Collection[int] = (),
     ) -> None:
-        """`asides` number the turns that state no fact of the user's. Few of them are shown."""
         self._agent, self._tokenizer, self._turns, kinds = agent, tokenizer, turns, agent.evidence
         self._lines = partial(evidence_lines, tokenizer=tokenizer, answering=agent.answering)
-        self._asides, self._gold = asides, dict[str, Turn]()
+        self._gold: dict[str, Turn] = {}
         self.all_notes = notes = notes if {"pairs", "linked"} & {*kinds} else ()
         looked_at = turns if "turns" in kinds or "linked" in kinds else ()
-        of_turn = [self._lines(dated(turn)) for turn in looked_at]
-        said = {line: number for number, lines in enumerate(of_turn) for line in lines}
+        self._of_turn = [self._lines(dated(turn)) for turn in looked_at]
+        self._said = {line: number for number, lines in enumerate(self._of_turn) for line in lines}
         self._notes = {
             line: note
             for note in (current_notes(notes) if "pairs" in kinds else ())
             for line in self._lines(Turn(note.text, time=note.time))
         }
-        self.turn_numbers = {line: note.turn for line, note in self._notes.items()} | said
+        self.turn_numbers = {line: note.turn for line, note in self._notes.items()} | self._said
+        self._origins = {line: self._origin(note) for line, note in self._notes.items()}
+        self._numbers = {note: number for number, note in enumerate(notes)}
+        self._drawn: dict[str, list[Note]] = defaultdict(list)
+        for note in self._numbers:
+            self._drawn[self._origin(note)].append(note)
 
-        def source(note: Note) -> str:
-            """The line that a note is from, if turns are shown and its own has text."""
-            lines = of_turn[note.turn] if of_turn else []
-            holding = (line for line in lines if note.answer.casefold() in line.casefold())
-            return next(holding, "".join(lines[:1]))
+    def _origin(self, note: Note) -> str:
+        """The line that a note is from, if turns are shown and its own has text."""
+        lines = self._of_turn[note.turn] if self._of_turn else []
+        holding = (line for line in lines if note.answer.casefold() in line.casefold())
+        return next(holding, "".join(lines[:1]))
 
-        drawn, numbers = defaultdict(list), {note: n for n, note in enumerate(notes)}
-        for note, number in numbers.items():
-            drawn[source(note)].append(number)
-        keywords = {line: " ".join(notes[n].text for n in drawn[line]) for line in said}
-        self._linked = Linked(keywords, agent.index) if "linked" in kinds else None
-        self._sources = {line: source(note) for line, note in self._notes.items()}
-        self._pairs = {line: Candidate(line, [numbers[note]]) for line, note in self._notes.items()}
-        self._items = self._in_order([*said, *(x for x in self._notes if not self._sources[x])])
-        replies = [False, *(self._converse(*both) for both in pairwise(self._items))]
-        candidates = [
-            Candidate(line + keywords[line], drawn[line], self._source(line).speaker, reply)
-            if line in said
-            else self._pairs[line]
-            for line, reply in zip(self._items, replies, strict=False)
-        ]
-        self._rank = Ranking(candidates, agent.index)
-        self._beside = self._in_order(line for line in self._notes if self._sources[line])
-        self._rank_pairs = Ranking([self._pairs[line] for line in self._beside], agent.index)
+    def _keywords(self, line: str) -> str:
+        return " ".join(note.text for note in self._drawn[line])
+
+    def _candidate(self, line: str, before: str) -> Candidate:
+        if line not in self._said:
+            return Candidate(line, notes=[self._numbers[self._notes[line]]])
+        speaker, numbers = self._source(line).speaker, [self._numbers[x] for x in self._drawn[line]]
+        body = _STAMP.sub("", line).removeprefix(f"{speaker}: ")
+        replies = bool(before) and self._converse(before, line)
+        return Candidate(line + self._keywords(line), body, numbers, speaker, replies)
+
+    def _ranked(self, lines: Iterable[str]) -> Search:
+        lines = self._in_order(lines)
+        rank = Ranking([*map(self._candidate, lines, ["", *lines])], self._agent.index)
+        return lambda question, of_notes: (lines[n] for n in rank(question, of_notes))
+
+    @cached_property
+    def _search_lines(self) -> Search:
+        """Turns, and the pairs that have none."""
+        return self._ranked([*self._said, *(x for x in self._notes if not self._origins[x])])
+
+    @cached_property
+    def _search_pairs(self) -> Search:
+        return self._ranked(line for line in self._notes if self._origins[line])
+
+    @cached_property
+    def _linked(self) -> Linked:
+        return Linked({line: self._keywords(line) for line in self._said}, self._agent.index)
 
     def _converse(self, line: str, reply: str) -> bool:
         """Whether a line asks something, and the next is another speaker's on the same day."""
@@ -120,7 +133,7 @@ class EvidenceIndex:
         for line in ranked:
             said = _STAMP.sub("", line)
             words, undated = (_wording(x) for x in (said, _COMPUTED_DATE.sub("", said)))
-            is_aside = self.turn_numbers[line] in self._asides
+            is_aside = self._source(line).stated == ""
             echoes = is_aside and asked.issuperset(terms(said.partition(": ")[2]))
             if words in seen or echoes or (is_aside and asides == _ASIDES):
                 continue
@@ -152,16 +165,16 @@ class EvidenceIndex:
             self._gold |= (own := {line: t for t in gold for line in self._lines(dated(t))})
             chosen = self._within_budget([*Index(own).search(question, len(own)), *own])
             return [line for line in own if line in chosen]
-        if self._linked:
+        if "linked" in self._agent.evidence:
             found = self._within_budget(self._linked.search(question, self._agent.answering.hits))
             return self._in_order(sorted(found))
-        best = self._distinct((self._items[n] for n in self._rank(question, of_notes)), question)
-        pairs = (self._beside[n] for n in self._rank_pairs(question, of_notes))
-        beside = [pair for pair in pairs if self._sources[pair] in best][:_PAIRS_BESIDE]
+        best = self._distinct(self._search_lines(question, of_notes), question)
+        pairs = self._search_pairs(question, of_notes)
+        beside = [pair for pair in pairs if self._origins[pair] in best][:_PAIRS_BESIDE]
 
         def with_pairs(lines: Iterable[str]) -> Iterator[str]:
             for line in lines:
-                yield from [line, *(pair for pair in beside if self._sources[pair] == line)]
+                yield from [line, *(pair for pair in beside if self._origins[pair] == line)]
 
         found = self._within_budget(with_pairs(best))
         return [x for x in with_pairs(self._in_order(sorted({*best} & {*found}))) if x in found]

@@ -2,7 +2,8 @@
 
     z(words + ½ words of the line before) + 2 z(Δ) + 3 [the question names the speaker]
 
-The line before counts where it asks something, since a reply often lacks its question's words.
+The line before counts where it asks something, since a reply often lacks its question's words. A
+correction often lacks them too, so each line after the best gains ¼ z(words shared with that one).
 """
 
 from collections.abc import Callable, Sequence
@@ -13,8 +14,9 @@ import numpy as np
 from jaxmem.data.retrieval import Ranker, scores_of
 from jaxmem.data.terms import query_terms, terms
 
-BEFORE, DELTA, SPEAKER = 0.5, 2.0, 3.0
+BEFORE, DELTA, SPEAKER, FEEDBACK = 0.5, 2.0, 3.0, 0.25
 NEAR = 0.25  # the score from Δ at which a line that shares no word may be shown
+_FOLLOW_UPS = 2  # lines that may be shown for their likeness to the best alone
 
 
 class Candidate(NamedTuple):
@@ -22,6 +24,8 @@ class Candidate(NamedTuple):
 
     text: str
     """Its words, and those of its pairs."""
+    body: str = ""
+    """Its own words, without its time and speaker, to find later lines by."""
     notes: Sequence[int] = ()
     """The numbers of those pairs."""
     speaker: str = ""
@@ -33,13 +37,19 @@ def _standardised(x: np.ndarray) -> np.ndarray:
     return (x - x.mean()) / (x.std() or 1)
 
 
+def _descending(scores: np.ndarray) -> list[int]:
+    """Ties go to the later."""
+    return np.argsort(scores, kind="stable")[::-1].tolist()
+
+
 class Ranking:
-    """Orders a fixed list of candidates for any question."""
+    """Orders a fixed list of candidates, which come oldest first, for any question."""
 
     def __init__(
         self, candidates: Sequence[Candidate], index: Callable[[Sequence[str]], Ranker]
     ) -> None:
         self._texts = [candidate.text for candidate in candidates]
+        self._bodies = [candidate.body for candidate in candidates]
         self._index = index(self._texts)
         self._replies = np.array([candidate.replies for candidate in candidates], bool)
         owned = [(row, note) for row, c in enumerate(candidates) for note in c.notes]
@@ -49,10 +59,10 @@ class Ranking:
         )
 
     def __call__(self, question: str, of_notes: np.ndarray | None = None) -> list[int]:
-        """The numbers of those that match at all, the best first. Ties go to the later."""
+        """The numbers of those that match at all, the best first."""
         if not self._texts:
             return []
-        own = scores_of(self._index, question, self._texts)
+        own = scores_of(self._index, question, self._texts, related=True)
         words, delta = own + BEFORE * np.roll(own, 1) * self._replies, np.zeros(len(own))
         if of_notes is not None:
             np.maximum.at(delta, self._rows, of_notes[self._notes])
@@ -64,4 +74,11 @@ class Ranking:
         total = (
             _standardised(words) + DELTA * _standardised(delta) + SPEAKER * named[self._speakers]
         )
-        return [n for n in np.argsort(total, kind="stable")[::-1].tolist() if matches[n]]
+        if not matches.any():
+            return []
+        if body := self._bodies[best := _descending(np.where(matches, total, -np.inf))[0]]:
+            later = scores_of(self._index, body, self._texts, related=False)
+            later[: best + 1] = 0
+            matches[[n for n in _descending(later)[:_FOLLOW_UPS] if later[n]]] = True
+            total += FEEDBACK * _standardised(later)
+        return [best, *(n for n in _descending(total) if matches[n] and n != best)]

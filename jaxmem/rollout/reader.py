@@ -4,7 +4,7 @@
     found: 4417 ??     the nearest answer, which is about something else
     unknown            nothing is near
 
-The doubt comes after the answer, since the model can compare the two subjects once it has copied it.
+The doubt comes last, since an answer is easier to check once it has been copied.
 """
 
 from collections.abc import Sequence
@@ -43,7 +43,8 @@ def reader_template(tokenizer: Tokenizer) -> Template:
 
 def make_reader(agent: Agent, model: Decoder, tokenizer: Tokenizer) -> Reader | None:
     """`auto` takes the bundled LoRA for its own model, unless the agent has a prompt of its own."""
-    if not (agent.evidence and (name := agent.answering.reader)):
+    reads_text = agent.evidence or (agent.shows_context and not agent.reading.rule)
+    if not (reads_text and (name := agent.answering.reader)):
         return None
     if name == AUTO and not (agent.prompt in (ANSWER, CHAT) and is_for(READER, model)):
         return None

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmem.batching import bucket, in_batches
+from jaxmem.batching import bucket
 from jaxmem.memory.bank import Bank, question_hashes, slot_scores
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.mesh import filling, rows_of
-from jaxmem.models.sharding import mesh_of, over_mesh
+from jaxmem.models.mesh import filling
+from jaxmem.models.sharding import in_parts, mesh_of
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.notes import Note
 from jaxmem.tokens import Tokens
@@ -32,9 +32,7 @@ def as_gate_input(tokenizer: Tokenizer, questions: Sequence[str], rows: int) -> 
 
 @partial(jax.jit, static_argnames="mesh")
 def _on_mesh(mesh: Mesh, model: Decoder, bank: Bank, questions: Tokens) -> jax.Array:
-    parts = in_batches(questions, len(questions.ids) // rows_of(mesh))
-    scores = over_mesh(lambda both, part: slot_scores(*both, part), mesh, (model, bank), parts)
-    return jax.lax.collapse(scores, 0, 2)
+    return in_parts(lambda both, part: slot_scores(*both, part), mesh, (model, bank), questions)
 
 
 def gate_scores(

@@ -1,39 +1,34 @@
 """The text interface to an episode: reads turns and answers questions, and can resume."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxmem.batching import bucket, in_batches, take
+from jaxmem.batching import bucket, take
 from jaxmem.data.episodes import Task, Turn
 from jaxmem.data.progress import Report, silent, within
 from jaxmem.envs.host import HostEnvironment, cue_segments
 from jaxmem.envs.spans import Span, contexts_of, cut_spans, ready_pairs, with_contexts
 from jaxmem.envs.stream import StreamShape, stream_segments
 from jaxmem.errors import require
-from jaxmem.memory.bank import Bank, open_gate
+from jaxmem.memory.bank import Bank
 from jaxmem.memory.gated import Gated
 from jaxmem.memory.rows import Pairs, WriteBatch, encode_pairs, make_lesson
 from jaxmem.memory.rule import MemoryState, WriteReport
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.mesh import filling, rows_of
-from jaxmem.models.sharding import mesh_of, over_mesh
-from jaxmem.models.slots import OpenSlots
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout import episode
 from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.answering import Answer, Answerer, Query, as_queries, warn_if_too_long
 from jaxmem.rollout.episode import State, Step
 from jaxmem.rollout.evidence import EvidenceIndex, recalling
-from jaxmem.rollout.extraction import Action
 from jaxmem.rollout.notes import (
     Note,
     chunks_of,
@@ -43,8 +38,7 @@ from jaxmem.rollout.notes import (
     with_corrections,
 )
 from jaxmem.rollout.params import Params, prepare
-from jaxmem.rollout.prompts import READ_TRAINED, with_notes
-from jaxmem.rollout.reader import Reader, make_reader, reading_model, verdict
+from jaxmem.rollout.reader import make_reader, verdict
 from jaxmem.rollout.relevance import gate_scores, recall_scores
 from jaxmem.rollout.scanning import Progress, Scan, describe_scan, run_scans
 from jaxmem.tokens import Tokens
@@ -67,30 +61,6 @@ class ReadResult:
     actions: Sequence[str] = ()
     summary: str = ""
     spans: Sequence[Span] = ()
-
-
-class Query(NamedTuple):
-    """A question, with what goes before it."""
-
-    text: str
-    preface: str = ""
-    """Left out where the prompt holds the question alone, because Δ was written for that."""
-    gold: Sequence[Turn] = ()
-    """For `oracle`."""
-
-
-class Answer(NamedTuple):
-    """A reply, with its evidence lines and the length of its prompt."""
-
-    text: str
-    evidence: list[str]
-    prompt_tokens: int
-    sources: Sequence[Turn] = ()
-    """The turns that the evidence is from."""
-    gate_shut: bool | None = None
-    """No slot was near the question, so the reply is θ₀'s. None where it met no gate."""
-    known: bool | None = None
-    """Whether the trained reader found an answer in the evidence. None with no such reader."""
 
 
 class QuestionBatch(NamedTuple):
@@ -322,23 +292,27 @@ class TextAgent:
             For each question, the reply's `text`, its `evidence` and `sources`, and the number of
                 `prompt_tokens`.
         """
-        posed = self.pose(recollection, questions, report)
-        if reader := make_reader(self.agent, self.params.model, self.tokenizer):
-            answerer = self._as_reader(reader)
-            ids = answerer._tokenised(_queries(questions), posed.lines, prefaced=True)
-            replies = answerer._answer(posed.state, *ids, report)
+        queries = as_queries(questions)
+        if reader := self._reader:
+            state, evidence, found = self._retrieve(recollection, queries, report)
+            replies = reader.answer(state, *reader.tokenised(queries, found, prefaced=True), report)
             verdicts = ((reply, *verdict(reply.text)) for reply in replies)
             replies = [reply._replace(text=text, known=known) for reply, text, known in verdicts]
+            sources = list(map(evidence.sources, found))
         else:
-            replies = self._answer(posed.state, posed.questions, posed.notes, report)
-        each = zip(replies, posed.lines, posed.sources, strict=True)
-        return [reply._replace(evidence=lines, sources=sources) for reply, lines, sources in each]
+            state, asked, notes, found, sources, _ = self.pose(recollection, queries, report)
+            replies = self._answerer.answer(state, asked, notes, report)
+        each = zip(replies, found, sources, strict=True)
+        return [reply._replace(evidence=lines, sources=turns) for reply, lines, turns in each]
 
-    def _as_reader(self, reader: Reader) -> "TextAgent":
-        prompts = replace(self.agent.prompts, read=READ_TRAINED, recall=READ_TRAINED)
-        model = reading_model(self.params.model, reader.adapter)
-        params = self.params._replace(model=model, template=reader.template, stop=reader.stop)
-        return TextAgent(replace(self.agent, prompts=prompts), params, self.tokenizer)
+    @property
+    def _answerer(self) -> Answerer:
+        return Answerer(self.agent, self.params, self.tokenizer)
+
+    @cached_property
+    def _reader(self) -> Answerer | None:
+        reader = make_reader(self.agent, self.params.model, self.tokenizer)
+        return reader and self._answerer.with_reader(reader)
 
     def pose(
         self, recollection: ReadResult, questions: Sequence[str | Query], report: Report = silent
@@ -356,18 +330,26 @@ class TextAgent:
             The `state` to answer under, the token ids of the `questions` and of the `notes` before
                 them, and each question's evidence (`lines`, `sources`, `cited`).
         """
-        agent, queries, state = self.agent, _queries(questions), recollection.state
-        evidence = EvidenceIndex(agent, self.tokenizer, recollection.turns, recollection.notes)
+        queries = as_queries(questions)
+        state, evidence, found = self._retrieve(recollection, queries, report)
+        bare = state.memory.fast_weights and not self.agent.shows_context
+        asked, notes = self._answerer.tokenised(queries, found, prefaced=not bare)
+        sources, cited = list(map(evidence.sources, found)), list(map(evidence.notes, found))
+        return QuestionBatch(state, asked, notes, found, sources, cited)
+
+    def _retrieve(
+        self, known: ReadResult, queries: Sequence[Query], report: Report
+    ) -> tuple[State, EvidenceIndex, list[list[str]]]:
+        """The state to answer under, the index, and each question's lines."""
+        evidence = EvidenceIndex(self.agent, self.tokenizer, known.turns, known.notes)
         scores: Iterable[np.ndarray | None] = [None] * len(queries)
-        if agent.evidence and state.memory.fast_weights:
-            scores = self._scores(recollection, evidence.all_notes, queries, report)
+        state = known.state
+        if self.agent.evidence and state.memory.fast_weights:
+            scores = self._scores(known, evidence.all_notes, queries, report)
             # Δ is trained on bare questions and is unreliable after notes, so those use θ₀ alone.
             state = state._replace(memory=MemoryState({}))
         found = [evidence.find(q.text, x, q.gold) for q, x in zip(queries, scores, strict=True)]
-        bare = state.memory.fast_weights and not agent.shows_context
-        asked, notes = self._tokenised(queries, found, prefaced=not bare)
-        sources, cited = list(map(evidence.sources, found)), list(map(evidence.notes, found))
-        return QuestionBatch(state, asked, notes, found, sources, cited)
+        return state, evidence, found
 
     def _scores(
         self, known: ReadResult, notes: Sequence[Note], queries: Sequence[Query], report: Report
@@ -379,63 +361,6 @@ class TextAgent:
         alone = replace(self.agent, answering=recalling(self.agent.answering), evidence=())
         answers = replace(self, agent=alone).ask(known, queries, within("from the weights", report))
         return recall_scores(notes, [answer.text for answer in answers])
-
-    def _tokenised(
-        self, queries: Sequence[Query], found: Sequence[list[str]], *, prefaced: bool
-    ) -> tuple[list[list[int]], list[list[int]]]:
-        """The questions, and what goes before each."""
-        tokenizer, asked, notes = self.tokenizer, [], []
-        for query, evidence in zip(queries, found, strict=True):
-            lines = evidence + [f"{query.preface}\n"] * bool(query.preface and prefaced)
-            question = self.params.template.encode(tokenizer, "question", query.text.strip())
-            before = [token for line in lines for token in tokenizer.encode(line)]
-            if self.agent.chats:  # a message is tokenised whole
-                message = tokenizer.encode(with_notes(lines, query.text))
-                before, question = message[: -len(question)], message[-len(question) :]
-            notes.append(before)
-            asked.append(question)
-        return asked, notes
-
-    def _answer(
-        self, state: State, asked: list[list[int]], notes: list[list[int]], report: Report
-    ) -> list[Answer]:
-        """Each reply, without its evidence."""
-        agent, params, limit = self.agent, self.params, self.params.model.config.max_positions
-        longest, most_notes = (max(map(len, rows), default=0) for rows in (asked, notes))
-        require(longest <= limit, f"A question of {longest} tokens is past the model's {limit}.")
-        size = min(agent.answering.batch, bucket(len(asked), 4) if len(asked) > 1 else 1)
-        # A few questions are padded to a width that later calls can reuse. A full batch is not.
-        width = bucket(longest, 16 if size == agent.answering.batch else 32)
-        room, budget = bucket(most_notes), agent.answering.evidence_tokens
-        room = min(room, budget) if most_notes <= budget else room
-        if len(asked) == 1:  # a benchmark may have hundreds of these, each of another length
-            width = bucket(longest, 64)
-            room = bucket(most_notes, min(2 * budget, 512) if agent.evidence else 32)
-        size = filling(mesh := mesh_of(params.model), size)
-        shared = int(episode.answer_prefix(agent, params, state).length)
-
-        replies = []
-        for first in range(0, len(asked), size):
-            report("answering", first, len(asked))
-            mine = slice(first, first + size)
-            padding: list[list[int]] = [[]] * (size - len(asked[mine]))
-            (prompts, generation), shut = _answer_on(mesh)(
-                agent,
-                params,
-                state,
-                Tokens.batch(asked[mine] + padding, width),
-                Tokens.batch(notes[mine] + padding, room) if agent.evidence or most_notes else None,
-                first + jnp.arange(size),
-            )
-            gates = [None] * size if shut is None else shut.tolist()
-            rows = zip(generation.tokens.to_lists(), prompts.to_lists(), gates, strict=True)
-            replies += [
-                Answer(self.tokenizer.decode(reply).strip(), [], shared + len(prompt), (), gate)
-                for reply, prompt, gate in rows
-                if prompt
-            ]
-        self._warn_if_too_long(max((reply.prompt_tokens for reply in replies), default=0))
-        return replies
 
     def lesson(self, pairs: Sequence[tuple[str, str]]) -> WriteBatch:
         """Tokenises pairs as training rows under this agent's prompt.
@@ -464,41 +389,5 @@ class TextAgent:
             )
         if steps.extraction is not None and self.params.extractor is not None:
             shown = steps.extraction.prompts.mask.sum(-1).max()
-            self._warn_if_too_long(self.params.extractor.template.head.width + int(shown))
-
-    def _warn_if_too_long(self, tokens: int) -> None:
-        if tokens > (limit := self.params.model.config.max_positions):
-            _log.warning("A prompt of %d tokens is past this model's context of %d.", tokens, limit)
-
-
-def _queries(questions: Sequence[str | Query]) -> list[Query]:
-    require(not isinstance(questions, str | Query), "Pass a list of questions, not one.")
-    queries = [Query(q) if isinstance(q, str) else q for q in questions]
-    require(all(query.text.strip() for query in queries), "A question is empty.")
-    return queries
-
-
-def _answer_on(mesh: Mesh | None) -> Callable[..., tuple[Action, Array | None]]:
-    return partial(_answer_in_parts, mesh) if mesh else _open_and_answer
-
-
-def _open_and_answer(
-    agent: Agent, params: Params, state: State, questions: Tokens, *rows: Any
-) -> tuple[Action, Array | None]:
-    """`episode.answer`, and where the gate stayed shut."""
-    delta = open_gate(params.model, state.memory.fast_weights, questions)
-    state = state._replace(memory=MemoryState(delta))
-    shut = delta.openness == 0 if isinstance(delta, OpenSlots) else None
-    return episode.answer(agent, params, state, questions, *rows), shut
-
-
-@partial(jax.jit, static_argnames=("mesh", "agent"))
-def _answer_in_parts(
-    mesh: Mesh, agent: Agent, params: Params, state: State, *rows: Any
-) -> tuple[Action, Array | None]:
-    """Answers one episode's questions, sharded over the rows of the mesh."""
-    parts = in_batches(rows, len(rows[-1]) // rows_of(mesh))
-    answers = over_mesh(
-        lambda both, *part: _open_and_answer(agent, *both, *part), mesh, (params, state), *parts
-    )
-    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), answers)
+            head = self.params.extractor.template.head
+            warn_if_too_long(self.params.model, head.width + int(shown))

@@ -8,7 +8,7 @@ from jaxmem.data.files import digest, read_json_object
 from jaxmem.settings import as_assignments, flatten, override
 
 T = TypeVar("T")
-_NEW_DEFAULTS = ("rule", "extraction.answer_tokens", "prompts.extract.examples")
+_NEW_DEFAULTS = ("rule", "answering.hits", "extraction.answer_tokens", "prompts.extract.examples")
 _OLD_ANSWER_TOKENS, _OLD_EXAMPLES = 12, "0eb99b074e9f01d4"
 
 

@@ -32,7 +32,7 @@ from jaxmem.store.entries import notes_of
 from jaxmem.store.log import Log
 from jaxmem.store.opening import writer_for
 from jaxmem.store.replay import Replay
-from jaxmem.store.weights import pairs_of
+from jaxmem.store.weights import pairs_of, written_notes
 from jaxmem.tokens import Tokens, join
 
 FORMAT = 1
@@ -134,7 +134,7 @@ def export_adapter(
     delta = as_low_rank(replay, log, state, max_rank, report)
 
     notes, sources = current_notes(notes_of(log)), [source for source, _ in log.entries()]
-    written = list({topic(note.question): note[:2] for note in notes}.values())
+    written = list({topic(note.question): note[:2] for note in written_notes(log)}.values())
     asked = random.Random(log.seed).sample(written, min(len(written), _SAMPLE))
 
     def count_right(delta: FastWeights | Bank, stage: str) -> int:

@@ -1,7 +1,7 @@
 """Converts users' records to log entries, and entries to the turns that a model reads."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from jaxmem.data.episodes import Turn
 from jaxmem.data.records import Attachment, DetailedPair, Document, Message, TableRow, UserRecord
 from jaxmem.rollout.notes import Note
 from jaxmem.store.log import Entry, Log
+from jaxmem.store.statements import statements
 
 
 def entries_of(records: Iterable[UserRecord], time: str = "") -> Iterator[Entry]:
@@ -45,11 +46,14 @@ def with_unique_ids(entries: Iterable[Entry]) -> list[Entry]:
     return unique
 
 
-def as_turn(entry: Entry) -> Turn:
-    """The assistant and tools are always marked as such, whatever their names."""
+def as_turn(entry: Entry, roles: Collection[str]) -> Turn:
+    """Only the `roles` state anything. The assistant and tools are marked, whatever their names."""
     role, name = entry.role.capitalize(), entry.name
-    marked = name and entry.role in ("assistant", "tool")
-    return Turn(entry.text, f"{role} ({name})" if marked else name or role, entry.time)
+    speaker = f"{role} ({name})" if name and entry.role in ("assistant", "tool") else name or role
+    if not entry.role:
+        return Turn(entry.text, speaker, entry.time)
+    stated = statements(entry.text) if entry.role in roles else ""
+    return Turn(entry.text, speaker, entry.time, stated=stated)
 
 
 def notes_of(log: Log) -> list[Note]:

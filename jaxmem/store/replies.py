@@ -30,7 +30,6 @@ from jaxmem.store.log import Log
 from jaxmem.store.opening import LoadedModel, reader_for
 from jaxmem.store.persons import other_person
 from jaxmem.store.settings import ChatConfig
-from jaxmem.store.statements import statements
 
 
 def chat_prompt(
@@ -128,19 +127,14 @@ def stream_replies(
 
 
 def index_of(log: Log, agent: Agent, tokenizer: Tokenizer, roles: Sequence[str]) -> EvidenceIndex:
-    """Its turns are the log's entries. Questions, and messages of other roles, are asides."""
+    """Its turns are the log's entries."""
     entries, sources = [entry for _, entry in log.entries()], [part.source for part in log.parts]
     hidden = {"system"} - {*roles}
-    turns = [Turn("") if entry.role in hidden else as_turn(entry) for entry in entries]
-    asides = {
-        number
-        for number, entry in enumerate(entries)
-        if entry.role and not (entry.role in roles and statements(entry.text))
-    }
+    turns = [Turn("") if entry.role in hidden else as_turn(entry, roles) for entry in entries]
     # A file's answers were given together, in however many edits it got them.
     first = {source: step for step, source in reversed(list(enumerate(sources)))}
     notes = [note._replace(step=first[sources[note.step]]) for note in notes_of(log)]
-    return EvidenceIndex(agent, tokenizer, turns, notes, asides)
+    return EvidenceIndex(agent, tokenizer, turns, notes)
 
 
 class ChatRequest(NamedTuple):

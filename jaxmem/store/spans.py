@@ -8,12 +8,10 @@ from jaxmem.data.episodes import Turn
 from jaxmem.envs.spans import Span, contexts_of, cut_spans
 from jaxmem.envs.stream import StreamShape
 from jaxmem.models.tokenizer import Tokenizer
-from jaxmem.rollout.notes import with_corrections
-from jaxmem.store.entries import as_turn, notes_of
+from jaxmem.store.entries import as_turn
 from jaxmem.store.log import Entry, Log
 from jaxmem.store.settings import MemorySettings
-from jaxmem.store.statements import statements
-from jaxmem.store.weights import Contexts
+from jaxmem.store.weights import Contexts, written_notes
 
 _LEAST_TEXT = 12  # tokens of a span that a name and a time must leave
 
@@ -28,11 +26,11 @@ def _shortened(heading: str, tokenizer: Tokenizer, room: int) -> str:
 
 def spans_of(entry: Entry, tokenizer: Tokenizer, settings: MemorySettings) -> list[Span]:
     """What extraction reads. Of messages, that is the statements of `settings.roles`."""
-    if entry.role and entry.role not in settings.roles:
+    turn, size = as_turn(entry, settings.roles), settings.span_tokens
+    if turn.stated == "":
         return []
-    turn, size = as_turn(entry), settings.span_tokens
-    if entry.role:
-        turn = Turn(statements(turn.text), turn.speaker, turn.time)
+    if turn.stated:
+        turn = Turn(turn.stated, turn.speaker, turn.time)
     else:
         turn = replace(turn, speaker=_shortened(turn.speaker, tokenizer, size * 3 // 8))
     read = dated(turn)
@@ -59,5 +57,4 @@ def pair_contexts(log: Log, tokenizer: Tokenizer, settings: MemorySettings) -> C
                 found.append(contexts[place] if spans else [])
             if spans:
                 latest[part.source] = contexts[-1]
-    numbered = (note._replace(span=number) for number, note in enumerate(notes_of(log)))
-    return {(note.question, note.answer): found[note.span] for note in with_corrections(numbered)}
+    return {(note.question, note.answer): found[note.span] for note in written_notes(log)}

@@ -5,7 +5,8 @@ A file of weights is named by all the writes that went into it, so it can never 
 
 import logging
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from jaxmem.memory.rows import Pairs
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import LowRank, Site
 from jaxmem.models.tokenizer import Tokenizer
-from jaxmem.rollout.notes import with_corrections
+from jaxmem.rollout.notes import Note, with_corrections
 from jaxmem.rollout.relevance import LONGEST_QUESTION
 from jaxmem.store.entries import notes_of
 from jaxmem.store.log import Entry, Log, Usage
@@ -60,10 +61,34 @@ def in_writes(pairs: Texts) -> list[Texts]:
     return [pairs[n : n + PAIRS_PER_WRITE] for n in range(0, len(pairs), PAIRS_PER_WRITE)]
 
 
+def written_notes(log: Log) -> Iterator[Note]:
+    """What to write, the oldest first. A note's `span` is its number among all of the log's.
+
+    Answers to one question are joined if one text gave them, or a file of pairs for one time.
+    """
+    notes, entries = notes_of(log), list(log.entries())
+    together: dict[Any, dict[str, Note]] = defaultdict(dict)
+    for number, note in enumerate(notes):
+        source, entry = entries[note.turn]
+        answers = together[note.question, note.turn if entry.text else (source, entry.time)]
+        answers.pop(note.answer, None)
+        answers[note.answer] = note._replace(span=number)
+
+    def joined(answers: dict[str, Note]) -> Note:
+        """As many of the last as surely fit a slot."""
+        *earlier, last = answers.values()
+        for note in reversed(earlier):
+            if len((both := f"{note.answer}, {last.answer}").encode()) <= LONGEST_ANSWER:
+                last = last._replace(answer=both)
+        return last
+
+    return with_corrections(sorted(map(joined, together.values()), key=lambda note: note.span))
+
+
 def planned_writes(log: Log) -> list[Texts]:
     """The pairs of each write, which never spans two parts."""
     writes: list[Texts] = []
-    for _, notes in groupby(with_corrections(notes_of(log)), lambda note: note.step):
+    for _, notes in groupby(written_notes(log), lambda note: note.step):
         writes += in_writes([(note.question, note.answer) for note in notes])
     return writes
 

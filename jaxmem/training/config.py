@@ -209,9 +209,7 @@ class Training(Settings):
             self.objective == "grpo" or not self.credit.methods,
             f"credit.methods is for grpo, and not for {self.objective}.",
         )
-        require(
-            self.has_one_job or not self.start_from, "start_from is for extractor and reader."
-        )
+        require(self.has_one_job or not self.start_from, "start_from is for extractor and reader.")
         require(
             not self.meta.whitening_tokens
             or (self.rule, self.sgd.subspace, self.sgd.learned) == ("sgd", "random", ""),

@@ -21,13 +21,14 @@ from jaxmem.models.mesh import filling, rows_of
 from jaxmem.models.sharding import mesh_of, over_mesh
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.answering import Query
 from jaxmem.rollout.episode import State, Step, Trajectory, answer, answer_prefix
 from jaxmem.rollout.extraction import Action
 from jaxmem.rollout.notes import Note, chunks_of
 from jaxmem.rollout.params import Params
 from jaxmem.rollout.prompts import with_notes
 from jaxmem.rollout.scanning import Progress, run_scans, stacked
-from jaxmem.rollout.text_io import Query, QuestionBatch, ReadResult, TextAgent
+from jaxmem.rollout.text_io import QuestionBatch, ReadResult, TextAgent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.tokens import Tokens, padded
 from jaxmem.training.config import Training

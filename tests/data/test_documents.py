@@ -145,3 +145,39 @@ def test_times_are_compared_as_exactly_as_both_are_known():
     assert is_before("2025-03-14T09:00+02:00", "2025-03-14T08:00Z")
     assert not is_before("2025-03-14", "2025-03-14T09:00")
     assert not is_before("some day", "2025-03-14") and parse_day("March 2025") is None
+
+
+def texts(document):
+    return [passage.text for passage in passages(document)]
+
+
+def test_notes_on_separate_lines_are_separate_passages_and_are_never_run_together():
+    lines = [
+        "camp for Maya, the deposit is 275, ask about a discount for siblings",
+        "cabin with my brother Neil, who is bringing the canoe",
+    ]
+    assert texts("\n".join(lines)) == lines
+    assert texts("\n".join(["summer", *lines])) == [f"summer\n{line}" for line in lines]
+    listed = [f"- {line}" for line in lines]
+    assert texts("\n".join(["Plans:", *listed])) == [f"Plans:\n{line}" for line in listed]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Shopping:\n- eggs\n- oat milk\n- rice",
+        "Name: Bo Larkin of Harbour Road\nPhone: 0113 496 0877, evenings",
+        "1. turn off the valve under the sink\n2. open the tap in the bathroom",
+        "- bedtime for Theo is at half past seven\n- he needs his sloth to fall asleep",
+        "A narrow column of a page\nbreaks its sentences anywhere.",
+    ],
+)
+def test_lines_that_need_each_other_stay_together(text):
+    assert texts(text) == [text]
+
+
+def test_a_date_at_the_top_dates_the_text_and_is_no_fact():
+    assert list(passages("---\ndate: 2025-03-14\n---\nLeft.")) == [("Left.", "", "2025-03-14")]
+    email = "From: Bo\nDate: Tue, 3 Mar 2026 14:05\n\nThe bus changes tomorrow."
+    assert {str(parse_day(p.time)) for p in passages(email, "1999-01-01")} == {"2026-03-03"}
+    assert {p.time for p in passages("Wedding: Bo\nDate: 3 May 2027")} == {""}

@@ -58,3 +58,16 @@ def test_each_note_gets_the_score_of_its_own_slot(model, tokenizer, settings):
     assert scores.argmax(1).tolist() == [1, 0] and not scores[:, 2].any()
     opened = open_gate(model, bank, as_gate_input(tokenizer, asked, 2))
     np.testing.assert_allclose(scores.max(1), opened.nearest, rtol=1e-5)
+
+
+def test_a_related_word_is_found_and_counts_for_less_than_the_word_itself(tokenizer):
+    turns = [Turn("Kids swim."), Turn("Children row."), Turn("Ortho rang."), Turn("Taxes rose.")]
+    assert finder("retrieval", tokenizer, turns)("kids") == ["Kids swim.\n", "Children row.\n"]
+    assert finder("retrieval", tokenizer, turns, hits=1)("kids") == ["Kids swim.\n"]
+    assert finder("retrieval", tokenizer, turns)("orthodontist") == ["Ortho rang.\n"]
+
+
+def test_a_correction_with_no_word_of_the_question_is_found_by_the_line_that_it_corrects(tokenizer):
+    said = ["Foxglove is dear.", "The venue is Foxglove.", "Taxes rose.", "Foxglove shut, so Byre."]
+    found = finder("retrieval", tokenizer, list(map(Turn, said)))("Which venue?")
+    assert found == [f"{said[1]}\n", f"{said[3]}\n"]

@@ -98,3 +98,11 @@ def test_repeats_are_shown_once_at_their_latest_and_a_denial_is_no_repeat(new_me
         "[2 April 2025] User: I do not like tea.",
         "[8 April 2025] User: I like tea!",
     ]
+
+
+def test_answers_that_a_file_gives_together_are_all_in_the_weights(new_memory, tmp_path):
+    (tmp_path / "a.csv").write_text("q,a\nWhich pet?,cat\nWhere?,Oslo\nWhich pet?,dog")
+    (memory := new_memory()).learn(tmp_path / "a.csv")
+    assert memory.generate("Which pet?", agent="weights") == "cat, dog"
+    memory.learn(write_pairs(tmp_path / "b.csv", {"Which pet?": "hen"}))
+    assert memory.generate("Which pet?", agent="weights") == "hen"

@@ -9,8 +9,9 @@ from jaxmem.evaluation.metrics import contains, squad_f1
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import AgentSettings, make_agent, seed_key
+from jaxmem.rollout.answering import Query
 from jaxmem.rollout.extraction import Extraction
-from jaxmem.rollout.text_io import Query, TextAgent
+from jaxmem.rollout.text_io import TextAgent
 from jaxmem.sampling.sampler import GREEDY
 from jaxmem.training.groups import PaddingSpec, ask_together
 
