@@ -1,10 +1,12 @@
 """The conversations that ChatGPT, Claude and Open WebUI export, as lists of plain messages."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 Fields = Mapping[str, Any]
 _UNSAID = ("thoughts", "reasoning_recap", "model_editable_context")
+_REASONING = re.compile(r'<details type="reasoning".*?</details>\s*|<think>.*?</think>\s*', re.S)
 
 
 def _object(value: Any) -> Fields:
@@ -51,6 +53,8 @@ def _open_webui(history: Fields) -> Iterator[Fields]:
 
     for message in _branch(history["messages"], history.get("currentId"), "parentId"):
         kept = {key: message.get(key) for key in ("role", "content", "timestamp", "id")}
+        if kept["role"] == "assistant" and isinstance(kept["content"], str):
+            kept["content"] = _REASONING.sub("", kept["content"])
         yield kept | {"attachments": [attachment(_object(x)) for x in message.get("files") or ()]}
 
 

@@ -2,8 +2,11 @@
 
 import io
 import logging
+import re
 import zipfile
+from copy import copy
 from pathlib import Path
+from typing import Any
 
 from jaxmem.data.files import decode
 from jaxmem.errors import InputError, require
@@ -11,12 +14,35 @@ from jaxmem.errors import InputError, require
 _UNPACKED_MEGABYTES = 200  # of a Word file's XML
 
 
+def _spell_out(page: Any) -> None:
+    """Keeps what Markdown has no mark for: ticks, powers, merged cells and the heads of rows."""
+    for box in page.select("input[type=checkbox]"):
+        box.replace_with("[x] " if box.has_attr("checked") else "[ ] ")
+    for power in page.find_all("sup", string=re.compile(r"^[-−]?\d+$")):
+        power.insert(0, "^")
+    for table in page.find_all("table"):
+        spanning: dict[int, tuple[int, Any]] = {}  # by column, a cell and the row that ends it
+        for number, row in enumerate(rows := table.find_all("tr")):
+            cells = row.find_all(["td", "th"], recursive=False)
+            for column, (end, cell) in sorted(spanning.items()):
+                cells[column:column] = [copy(cell)] * (number < end)
+            for column, cell in enumerate(cells):
+                if (span := cell.attrs.pop("rowspan", "")).isdecimal():
+                    spanning[column] = number + int(span[:6]), cell
+                row.append(cell)
+        names = [cell.name for cell in rows[0].find_all(True, recursive=False)] if rows else []
+        if names[:2] == ["th", "td"]:
+            rows[0].insert_before(header := page.new_tag("tr"))
+            header.extend([page.new_tag("th") for _ in names])
+
+
 def _markdown(path: Path, html: str) -> str:
-    from markdownify import markdownify
+    from bs4 import BeautifulSoup
+    from markdownify import MarkdownConverter
 
     try:
-        return markdownify(
-            html,
+        _spell_out(page := BeautifulSoup(html, "html.parser"))
+        return MarkdownConverter(
             heading_style="atx",
             bullets="-",
             wrap=True,  # with no width, so that only a <br> breaks a line
@@ -25,7 +51,7 @@ def _markdown(path: Path, html: str) -> str:
             table_infer_header=True,
             escape_asterisks=False,
             escape_underscores=False,
-        )
+        ).convert_soup(page)
     except RecursionError:
         raise InputError(f"{path}: its elements are nested too deeply to read.") from None
 

@@ -1,10 +1,12 @@
 """Resolves relative times such as "yesterday" to dates, which a small model cannot do."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
+from itertools import product, starmap
 from typing import Any
 
 from jaxmem.data.episodes import Turn
@@ -21,6 +23,8 @@ _DAYS = {
 }
 _WORDED = re.compile(r"\b(\d{1,2}\w{0,2} [A-Za-z]+\.?|[A-Za-z]+\.? \d{1,2}\w{0,2}),? \d{4}\b")
 _YEAR_FIRST = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_. ]?(\d\d)[-_. ]?(\d\d)(?!\d)")
+_YEAR_LAST = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})((?: .+)?)")
+_DAY_ZERO = date(1899, 12, 30)  # of spreadsheets
 _UNIT = "day|week|month|year"
 _WAYS = {"last": -1, "this past": -1, "this": 0, "next": 1}
 _SHORT_DAYS = "mon|tues?|wed|thur?s?|fri"  # "sat" and "sun" are words too
@@ -36,18 +40,22 @@ _RELATIVE = re.compile(
 
 
 @lru_cache(maxsize=4096)
-def _written(time: str) -> datetime | None:
-    """A whole date, in any language. 01/02/2024 is none, since it could be either of two."""
+def _readings(time: str) -> frozenset[datetime]:
+    """What a whole date may mean, in any language. 01/02/2024 has two readings."""
     with suppress(ValueError):
-        return datetime.fromisoformat(time)
+        return frozenset([datetime.fromisoformat(time)])
     if len(time) > 60 or not re.search(r"(?<!\d)(19|20)\d\d(?!\d)", time):
-        return None
+        return frozenset()
     import dateparser  # it is slow to import
 
     strict: Any = {"STRICT_PARSING": True, "PARSERS": ["absolute-time"]}
     orders = ["YMD"] if re.match(r"\d{4}", time) else ["DMY", "MDY"]
-    found = {dateparser.parse(time, settings=strict | {"DATE_ORDER": x}) for x in orders} - {None}
-    return found.pop() if len(found) == 1 else None
+    found = (dateparser.parse(time, settings=strict | {"DATE_ORDER": x}) for x in orders)
+    return frozenset(filter(None, found))
+
+
+def _written(time: str) -> datetime | None:
+    return min(found) if len(found := _readings(time)) == 1 else None
 
 
 def is_date(text: str) -> bool:
@@ -67,13 +75,35 @@ def parse_day(time: str) -> date | None:
     return found.date() if (found := parse_time(time)) else None
 
 
+def possible_times(time: str) -> list[datetime]:
+    """One, or two for a date such as 01/02/2024, or none."""
+    if known := parse_time(time):
+        return [known]
+    return [x.replace(tzinfo=x.tzinfo or UTC) for x in _readings(time)]
+
+
 def is_before(time: str, other: str) -> bool:
-    """Whether that is known. A date with no hour is before no time of its own day."""
-    first, second = parse_time(time), parse_time(other)
-    if not (first and second):
-        return False
-    has_hours = first.time() != first.min.time() != second.time()
-    return first < second if has_hours else first.date() < second.date()
+    """Whether that is so however they are read. A date with no hour is before none of its day."""
+
+    def before(first: datetime, second: datetime) -> bool:
+        has_hours = first.time() != first.min.time() != second.time()
+        return first < second if has_hours else first.date() < second.date()
+
+    both = list(product(possible_times(time), possible_times(other)))
+    return bool(both) and all(starmap(before, both))
+
+
+def column_dates(cells: Iterable[str]) -> dict[str, str]:
+    """ISO dates for a spreadsheet's day numbers, and for 01/02/2024 where 13/02/2024 is near."""
+    found, numeric = dict[str, str](), list[re.Match[str]]()
+    for cell in cells:
+        if re.fullmatch(r"[2-6]\d{4}", cell):
+            found[cell] = str(_DAY_ZERO + timedelta(int(cell)))
+        numeric += filter(None, [_YEAR_LAST.fullmatch(cell)])
+    days = [place for place in (1, 2) if any(int(x[place]) > 12 for x in numeric)]
+    for x in numeric if len(days) == 1 else ():
+        found[x[0]] = f"{x[3]}-{x[3 - days[0]]:0>2}-{x[days[0]]:0>2}{x[4]}"
+    return found
 
 
 def date_in(name: str) -> str:

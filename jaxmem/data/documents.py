@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from email.parser import HeaderParser
 from itertools import groupby
 from textwrap import shorten
 from typing import NamedTuple
@@ -12,19 +13,18 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from mdit_py_plugins.front_matter import front_matter_plugin
 
-from jaxmem.data.dates import is_date
+from jaxmem.data.dates import date_in, is_date
+from jaxmem.data.lists import Item, as_label, items_of, source_of, unwrapped
 from jaxmem.data.tables import row_text
 
 _DATE_KEYS = ("date", "created", "created_at", "time")
 _LONGEST_HEADING = 200  # characters
+_LONGEST_HEADER = 10_000  # characters of an email
 _LONG_ROW = 160  # characters, past which a row may be split
-# A long line that stops in the middle of a sentence, before one that is no item of a list.
-_WRAPPED = re.compile(r"(?<=[^\n]{55}[^\s.!?:。！？|])\n *(?=[^\s*+>|-])(?!\d+[.)] |[\w ]{1,20}: )")
-_SENTENCE_END = re.compile(r"[.!?][\"')”’]*\Z|[a-z]{3}\.\s|[。！？]")
-_FIELD = re.compile(r"[\w -]{1,20}: ")
-_EMAIL_DATE = re.compile(r"\s*From: .*(?:\n.+){0,9}?\n(?:Date|Sent): (.+)")
-_GOES_ON = re.compile(r"\s|\W*(?:s?he|it|they|his|her|its|their|and|but|or|so)\b", re.IGNORECASE)
-_SHORT_ITEM = 20  # characters. Items that are shorter on average make sense only together.
+_DATE_LINE = re.compile(r"\A\W*date\W+(.+)|^\W*created\W+(.+)", re.IGNORECASE | re.MULTILINE)
+_NO_TITLE = re.compile(r"notes?|todo|readme|index|untitled|doc(ument)?|text|file|[a-z]{0,2}", re.I)
+# A date in any other heading may be that of a plan, and not of the writing.
+_IS_LOG = re.compile(r"^\d|\b(?:meeting|minutes|notes|standup|call|diary|journal|log)\b", re.I)
 _CODE = ("fence", "code_block")
 _markdown = MarkdownIt().use(front_matter_plugin).enable("table").disable(["inline", "reference"])
 
@@ -70,88 +70,73 @@ def _rows(table: SyntaxTreeNode, lines: Sequence[str]) -> Iterator[str]:
         yield "; ".join(header)
 
 
-def _items(node: SyntaxTreeNode, lines: Sequence[str]) -> list[str]:
-    """A list's items, or the lines of a paragraph that is neither prose nor a record."""
-    own = (source := _source(node, lines)).split("\n")
-    if node.type == "bullet_list":
-        own = [_unwrapped(_source(item, lines)) for item in node.children]
-    elif node.type != "paragraph" or _SENTENCE_END.search(source) or all(map(_FIELD.match, own)):
-        return []
-    items = own[:1]
-    for line in own[1:]:
-        items += [f"{items.pop()}\n{line}" if _GOES_ON.match(line) else line]
-    return items
-
-
-def _source(node: SyntaxTreeNode, lines: Sequence[str]) -> str:
-    assert node.map
-    return "\n".join(line.rstrip() for line in lines[slice(*node.map)]).strip("\n")
-
-
-def _unwrapped(source: str) -> str:
-    return source if "```" in source else _WRAPPED.sub(" ", source).strip()
-
-
-def _parts(node: SyntaxTreeNode, lines: Sequence[str], opening: str) -> list[str]:
-    """Each item is a passage, after the line that opens them all."""
-    items = _items(node, lines)
-    if node.type == "paragraph" and items[1:] and _is_label(items[0]):
-        opening = f"{items.pop(0)}\n"
-    if items and sum(map(len, items)) < _SHORT_ITEM * len(items):
-        items = ["\n".join(items)]
-    source = _source(node, lines)
-    whole = source if node.type in (*_CODE, "front_matter") else _unwrapped(source)
-    return [opening + item for item in items or [whole]]
-
-
-def _is_label(line: str) -> bool:
-    return line.endswith(":") or (len(line) < _SHORT_ITEM and not re.search(r"[\d:]", line))
-
-
-def _blocks(text: str) -> Iterator[tuple[SyntaxTreeNode, list[str]]]:
-    """Each heading, and each block's texts. A list or code stays with the line that opens it."""
+def _blocks(text: str) -> Iterator[tuple[SyntaxTreeNode, list[Item]]]:
+    """Each block's items. A list or code keeps the line that opens it."""
     lines, opening = text.split("\n"), ""
     nodes = [node for node in SyntaxTreeNode(_markdown.parse(text)).children if node.type != "hr"]
     for node, after in zip(nodes, [*nodes[1:], None], strict=False):
-        source = _unwrapped(_source(node, lines))
-        opens = after and (after.type in _CODE or after.type.endswith("list"))
-        if node.type == "paragraph" and opens and _is_label(source):
-            opening = f"{source}\n"
-        elif node.type == "heading":
-            yield node, [node.children[0].content]
+        source, following = source_of(node, lines), after.type if after else ""
+        if node.type == "paragraph" and following.endswith("list") and as_label(source):
+            opening = as_label(source)
+            continue
+        if node.type == "paragraph" and following in _CODE and source.endswith(":"):
+            opening = f"{unwrapped(source)}\n"
+            continue
+        if node.type == "heading":
+            yield node, [Item(node.children[0].content)]
+        elif node.type == "table":
+            yield node, list(map(Item, _rows(node, lines)))
+        elif node.type in (*_CODE, "front_matter"):
+            yield node, [Item(opening + source)]
         else:
-            is_table = node.type == "table"
-            yield node, list(_rows(node, lines)) if is_table else _parts(node, lines, opening)
-            opening = ""
+            yield node, items_of(node, lines, (opening,))
+        opening = ""
 
 
-def passages(text: str, time: str = "") -> Iterator[DocumentPassage]:
-    """A passage's date is from a heading, else front matter or an email's header, else `time`."""
-    time = sent[1] if (sent := _EMAIL_DATE.match(text)) and is_date(sent[1]) else time
-    path = [_Heading(0, "", time)]
+def _top(text: str, blocks: Sequence[tuple[SyntaxTreeNode, list[Item]]], name: str) -> _Heading:
+    """An email's subject and date. Or the file's name, and a date under the title."""
+    if (headers := HeaderParser().parsestr(text[:_LONGEST_HEADER]))["From"]:
+        sent = str(headers["Date"] or headers["Sent"])
+        return _Heading(0, str(headers["Subject"] or ""), sent * is_date(sent))
+    texts = [(node.tag, items[0].text) for node, items in blocks[:3] if items]
+    title = next((text for tag, text in texts[:2] if tag == "h1"), "")
+    first = next((text for tag, text in texts if tag == "p"), "")
+    said = (line := _DATE_LINE.search(first)) and (line[1] or line[2])
+    day = said if said and is_date(said) else ""
+    untitled = not (title or is_date(name) or _NO_TITLE.fullmatch(re.sub(r"[\W\d_]", "", name)))
+    return _Heading(0, name.replace("_", " ") * untitled, day)
 
-    def here() -> tuple[str, str]:
-        names = (shorten(h.text, _LONGEST_HEADING, placeholder="…") for h in path if h.text)
-        return " > ".join(name for name, _ in groupby(names)), path[-1].time
 
+def passages(text: str, time: str = "", name: str = "") -> Iterator[DocumentPassage]:
+    """`time` and `name` are the file's, and count where the text has no date or title."""
     blocks = list(_blocks(text))
-    for (node, texts), (after, _) in zip(blocks, [*blocks[1:], (None, [])], strict=False):
+    top = _top(text, blocks, name)
+    path = [top := top._replace(time=top.time or time)]
+
+    def here(*labels: str) -> tuple[str, str]:
+        names = filter(None, [*(heading.text for heading in path), *labels])
+        short = (shorten(name, _LONGEST_HEADING, placeholder="…") for name in names)
+        return " > ".join(name for name, _ in groupby(short)), path[-1].time
+
+    for (node, items), (after, _) in zip(blocks, [*blocks[1:], (None, [])], strict=False):
         if node.type == "front_matter":
             fields = _front_matter(node.content)
             dates = [fields.pop(key) for key in _DATE_KEYS if is_date(fields.get(key, ""))]
-            named = [fields.pop("title", ""), *(f"{k}: {v}" for k, v in fields.items())]
-            path = [_Heading(0, "", dates[0] if dates else time)]
+            named = [fields.pop("title", top.text), *(f"{k}: {v}" for k, v in fields.items())]
+            path = [_Heading(0, "; ".join(filter(None, named)), dates[0] if dates else top.time)]
             if len(node.content.strip().splitlines()) > len(dates):
                 yield DocumentPassage(node.content.strip(), named[0], path[0].time)
-            path = [path[0]._replace(text="; ".join(filter(None, named)))]
         elif node.type == "heading":
-            level, [title] = int(node.tag[1]), texts
+            level, [(title, _)] = int(node.tag[1]), items
             path = [heading for heading in path if heading.level < level]
             is_last = after is None or (after.type == "heading" and int(after.tag[1]) <= level)
             if title and (is_last or len(title) > _LONGEST_HEADING):
                 yield DocumentPassage(title, *here())
-            dated = is_date(title)
-            path.append(_Heading(level, "" if dated else title, title if dated else path[-1].time))
+            if is_date(title):
+                path.append(_Heading(level, "", title))
+            else:
+                day = date_in(title) if _IS_LOG.search(title) else ""
+                path.append(_Heading(level, title, day or path[-1].time))
         else:
             make = row_passage if node.type == "table" else DocumentPassage
-            yield from (make(text, *here()) for text in texts if text)
+            yield from (make(text, *here(*labels)) for text, labels in items if text)

@@ -7,15 +7,18 @@ keeps those that a spreadsheet puts around a cell.
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice, zip_longest
+from itertools import islice, takewhile, zip_longest
+from operator import itemgetter
 from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
 
+from jaxmem.data.dates import column_dates, parse_time
 from jaxmem.data.records import (
     ANSWER_NAMES,
     QUESTION_NAMES,
     TIME_NAMES,
+    DetailedPair,
     TableRow,
     UserRecord,
     make_pair,
@@ -27,6 +30,8 @@ from jaxmem.errors import require
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50  # rows
 _MARKDOWN_RULE = re.compile(r"[-:]{4,}")
+_NO_ROW = re.compile(r"sep=.?|```\w*", re.IGNORECASE)  # Excel's hint, and a fence of code
+_DATE_CELL = re.compile(rf"(?:^|; )(?:{'|'.join(TIME_NAMES)}): ([^;]+)", re.IGNORECASE)
 _NUMBER = re.compile(r"(?!(?:19|20)\d\d$)\W*\d[\W\d]*")  # a year may name a column
 _log = logging.getLogger(__name__)
 
@@ -67,7 +72,7 @@ def row_text(header: Sequence[str], cells: Sequence[str]) -> str:
 def _checked(path: Path, text: str, separator: str) -> Iterator[tuple[str, _Row]]:
     for row in _rows(text, separator):
         is_rule = separator == "|" and _MARKDOWN_RULE.fullmatch("".join(row.cells))
-        if not (is_rule or row.cells[0].lower().startswith("sep=")):
+        if not (is_rule or _NO_ROW.fullmatch("".join(row.cells))):
             yield f"{path}, line {row.line}", row
 
 
@@ -101,11 +106,35 @@ def _pairs(path: Path, text: str, separator: str, first: int) -> Iterator[UserRe
             yield make_pair(fields, place, row_text(header, others))
 
 
+def _with_iso_dates(pairs: Sequence[UserRecord]) -> Iterator[UserRecord]:
+    iso = column_dates(pair.time for pair in pairs if isinstance(pair, DetailedPair))
+    for pair in pairs:
+        if isinstance(pair, DetailedPair):
+            pair = pair._replace(time=iso.get(pair.time, pair.time))
+        yield pair
+
+
+def _can_be_header(cells: Sequence[str]) -> bool:
+    """Not with a number, nor as a name and its value are written: `Wifi password,heron-blue`."""
+    is_setting = len(cells) == 2 and cells[0][:1].isupper() and cells[1][:1].islower()
+    return not (is_setting or any(map(_NUMBER.fullmatch, cells)))
+
+
+def _oldest_first(rows: list[TableRow]) -> list[TableRow]:
+    """If each row has a date. It does not date the row, since it may be that of a plan."""
+    cells = [found[1] if (found := _DATE_CELL.search(row.text)) else "" for row in rows]
+    iso = column_dates(cells)
+    times = list(takewhile(bool, (parse_time(iso.get(cell, cell)) for cell in cells)))
+    if len(times) < len(rows):
+        return rows
+    return [row for _, row in sorted(zip(times, rows, strict=True), key=itemgetter(0))]
+
+
 def _ordinary(path: Path, text: str, separator: str, top: Sequence[_Row]) -> Iterator[TableRow]:
-    """The header is the first row that is about as full as most, unless it holds a number."""
+    """The header is the first row that is about as full as most, if it can be one."""
     usual = mode(sum(map(bool, row.cells)) for row in top)
     first = next(row for row in top if sum(map(bool, row.cells)) >= min(usual, max(usual - 1, 2)))
-    header = first.cells if usual > 1 and not any(map(_NUMBER.fullmatch, first.cells)) else []
+    header = first.cells if usual > 1 and _can_be_header(first.cells) else []
     for place, row in _checked(path, text, separator):
         if not header or row.line < first.line or row.line == first.line == top[-1].line:
             yield TableRow(row_text([], row.cells))
@@ -121,11 +150,12 @@ def table_records(path: Path, text: str) -> Iterator[UserRecord]:
     headers = [(r.line, s) for s in tops for r in tops[s] if names_a_pair(_as_names(r.cells))]
     if headers:
         line, separator = min(headers, key=lambda header: header[0])
-        return _pairs(path, text, separator, line)
+        return _with_iso_dates(list(_pairs(path, text, separator, line)))
 
     def evenness(separator: str) -> tuple[int, int]:
         widths = [len(row.cells) for row in tops[separator] if len(row.cells) > 1]
         return len(widths), widths.count(mode(widths)) if widths else 0
 
     separator = max(_SEPARATORS, key=evenness)
-    return _ordinary(path, text, separator, tops[separator]) if tops[separator] else iter(())
+    rows = _ordinary(path, text, separator, tops[separator]) if tops[separator] else ()
+    return iter(_oldest_first(list(rows)))

@@ -18,7 +18,10 @@ _WORD = regex.compile(rf"(?P<run>[{_UNSPACED}]+)|[\w--[{_UNSPACED}]]+", regex.V1
 _PART = regex.compile(r"\p{Lu}+(?!\p{Ll})|\p{Lu}?[\p{Ll}\p{Lo}\p{M}]+|\d+")
 _ACCENTS = regex.compile("[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u00ad]")
 _STROKED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
+_HIRAGANA = {katakana: katakana - 0x60 for katakana in range(0x30A1, 0x30F7)}
+_IN_PARTS = regex.compile(r"\b(?:[A-Za-z]+-[A-Za-z]+|\d{3,}(?:[ -]\d{3,})+)\b")
 _ISO_DATE = regex.compile(r"\b\d{4}-\d\d-\d\d\b")
+_NAMES = {"will": "Will", "don": "Don", "it": "IT", "us": "US"}  # in a query with no capitals
 _ASKING = {"who", "what", "which", "where", "when", "how", "why", "is", "does", "do", "did", "the"}
 
 
@@ -31,7 +34,8 @@ def _stopwords() -> frozenset[str]:
 
 def _plain(text: str) -> str:
     """Without accents, in one Unicode form, and with each ISO date spelled out too."""
-    text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
+    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text)).translate(_HIRAGANA)
+    text = unicodedata.normalize("NFC", bare)
     return _ISO_DATE.sub(lambda m: f"{m[0]} {spell(d)}" if (d := parse_day(m[0])) else m[0], text)
 
 
@@ -50,9 +54,15 @@ def _of_word(word: regex.Match[str]) -> Iterator[str]:
             yield part
 
 
+def _joined(text: str) -> list[str]:
+    """Wi-Fi as wifi too, and a telephone's number without its spaces."""
+    return [stem(regex.sub("[- ]", "", x).casefold()) for x in _IN_PARTS.findall(text)]
+
+
 def terms(text: str) -> list[str]:
     """Stems of words and of the parts of identifiers, and bigrams where words have no spaces."""
-    return [term for word in _WORD.finditer(_plain(text)) for term in _of_word(word)]
+    text = _plain(text)
+    return [term for word in _WORD.finditer(text) for term in _of_word(word)] + _joined(text)
 
 
 def query_terms(query: str) -> list[str]:
@@ -67,4 +77,6 @@ def query_terms(query: str) -> list[str]:
             owns = text.startswith(("'s", "’s"), word.end()) and folded not in ("it", "that", "he")
             if owns or word[0].isupper() or (word[0].istitle() and before[-1:] not in ".!?:"):
                 found.append(word[0].title() if owns and word[0].islower() else word[0])
-    return found or names
+            elif text.islower() and folded in _NAMES:
+                found.append(_NAMES[folded])
+    return found + _joined(text) or names

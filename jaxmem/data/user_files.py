@@ -18,13 +18,14 @@ from jaxmem.data.tables import table_records
 from jaxmem.errors import InputError, require
 
 LARGEST_MEGABYTES = 50
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 _log = logging.getLogger(__name__)
 
 
 def _document(
     path: Path, data: bytes, convert: Callable[[Path, bytes], str] = decode
 ) -> Iterator[UserRecord]:
-    text = convert(path, data).strip("\n").rstrip()
+    text = convert(path, data).replace(_NO_BREAK, " ").strip("\n").rstrip()
     require(bool(text), f"{path} is empty: it has no text.")
     yield Document(text)
 
@@ -47,7 +48,7 @@ def _json(path: Path, data: bytes) -> Iterator[UserRecord]:
 
 
 def _table(path: Path, data: bytes) -> Iterator[UserRecord]:
-    return table_records(path, decode(path, data))
+    return table_records(path, decode(path, data).replace(_NO_BREAK, " "))
 
 
 _READERS: dict[str, Callable[[Path, bytes], Iterator[UserRecord]]] = {

@@ -14,7 +14,7 @@ def _turns(person: Path) -> tuple[Turn, ...]:
     return tuple(
         as_turn(entry, MemorySettings.roles)
         for path, records in read_files([person]).items()
-        for entry in entries_of(records, date_in(path.stem))
+        for entry in entries_of(records, date_in(path.stem), path.stem)
     )
 
 

@@ -25,7 +25,13 @@ _RECALL_TOKENS = 16  # a little more than the longest extracted answer
 _ASIDES = 2  # lines for one question
 _PAIRS_BESIDE = 2  # shown with their sources
 _INDENT = "\n  "  # so that a text's second line cannot pass for a line of the prompt
-_STAMP, _COMPUTED_DATE = re.compile(r"^\[.*?\] "), re.compile(r" \([^()]*\d{4}\)")
+_STAMP = re.compile(r"^\[.*?\] ")
+_DATE = re.compile(r" \([^()]*\d{4}\)|\b\d{4}-\d\d-\d\d\b|\b\d\d?[./]\d\d?[./]\d{4}\b")
+_AMENDS = re.compile(
+    r"^\W*(?:(?:sorry|no|wait|update|edit|correction)[,:]|oops|whoops|no wait|actually)"
+    r"|\b(?:i meant|typo|scratch that|make that|my (?:bad|mistake))\b",
+    re.IGNORECASE,
+)
 Config = TypeVar("Config", bound=DecodeConfig)
 Search = Callable[[str, np.ndarray | None], Iterator[str]]
 
@@ -92,17 +98,22 @@ class EvidenceIndex:
     def _keywords(self, line: str) -> str:
         return " ".join(note.text for note in self._drawn[line])
 
-    def _candidate(self, line: str, before: str) -> Candidate:
+    def _candidate(self, line: str, follows: int | None) -> Candidate:
         if line not in self._said:
             return Candidate(line, notes=[self._numbers[self._notes[line]]])
         speaker, numbers = self._source(line).speaker, [self._numbers[x] for x in self._drawn[line]]
-        body = _STAMP.sub("", line).removeprefix(f"{speaker}: ")
-        replies = bool(before) and self._converse(before, line)
-        return Candidate(line + self._keywords(line), body, numbers, speaker, replies)
+        return Candidate(line + self._keywords(line), self._body(line), numbers, speaker, follows)
+
+    def _body(self, line: str) -> str:
+        return _STAMP.sub("", line).removeprefix(f"{self._source(line).speaker}: ")
 
     def _ranked(self, lines: Iterable[str]) -> Search:
         lines = self._in_order(lines)
-        rank = Ranking([*map(self._candidate, lines, ["", *lines])], self._agent.index)
+        follows = (
+            next((m for m in (n - 1, n - 2) if m >= 0 and self._follows(lines[m], line)), None)
+            for n, line in enumerate(lines)
+        )
+        rank = Ranking([*map(self._candidate, lines, follows)], self._agent.index)
         return lambda question, of_notes: (lines[n] for n in rank(question, of_notes))
 
     @cached_property
@@ -118,12 +129,15 @@ class EvidenceIndex:
     def _linked(self) -> Linked:
         return Linked({line: self._keywords(line) for line in self._said}, self._agent.index)
 
-    def _converse(self, line: str, reply: str) -> bool:
-        """Whether a line asks something, and the next is another speaker's on the same day."""
-        first, second = map(self._source, (line, reply))
-        follows = self.turn_numbers[reply] == self.turn_numbers[line] + 1
-        same_day = parse_day(first.time) == parse_day(second.time)
-        return follows and same_day and first.speaker != second.speaker and "?" in line
+    def _follows(self, line: str, later: str) -> bool:
+        """Whether, on the same day, another speaker replies to a line, or its own amends it."""
+        first, second = map(self._source, (line, later))
+        apart = self.turn_numbers[later] - self.turn_numbers[line]
+        if first.speaker == second.speaker:
+            follows = apart in (1, 2) and bool(_AMENDS.search(self._body(later)))
+        else:
+            follows = apart == 1 and ("?" in line or (second.stated == "" and bool(first.stated)))
+        return follows and parse_day(first.time) == parse_day(second.time)
 
     def _distinct(self, ranked: Iterable[str], question: str) -> list[str]:
         """The best lines, but one of each wording. Those that differ in a date alone come last."""
@@ -132,7 +146,7 @@ class EvidenceIndex:
         best, others, asides = list[str](), list[str](), 0
         for line in ranked:
             said = _STAMP.sub("", line)
-            words, undated = (_wording(x) for x in (said, _COMPUTED_DATE.sub("", said)))
+            words, undated = (_wording(x) for x in (said, _DATE.sub("", said)))
             is_aside = self._source(line).stated == ""
             echoes = is_aside and asked.issuperset(terms(said.partition(": ")[2]))
             if words in seen or echoes or (is_aside and asides == _ASIDES):

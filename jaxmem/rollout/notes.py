@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxmem.batching import take
-from jaxmem.data.dates import is_before, parse_time
+from jaxmem.data.dates import is_before, possible_times
 from jaxmem.data.episodes import Turn
 from jaxmem.envs.spans import Span
 from jaxmem.memory.rows import Pairs
@@ -59,7 +59,7 @@ def _timely(notes: Iterable[Note]) -> Iterator[Note]:
     """Drops each note whose question an earlier note answered at a later time."""
     latest: dict[str, str] = {}
     for note in notes:
-        if note.question and parse_time(time := note.moment or note.time):
+        if note.question and possible_times(time := note.moment or note.time):
             if is_before(time, latest.get(topic(note.question), "")):
                 continue
             latest[topic(note.question)] = time

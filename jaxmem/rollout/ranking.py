@@ -2,7 +2,7 @@
 
     z(words + ½ words of the line before) + 2 z(Δ) + 3 [the question names the speaker]
 
-The line before counts where it asks something, since a reply often lacks its question's words. A
+The line before counts where this one answers or amends it, and so may lack its words. A later
 correction often lacks them too, so each line after the best gains ¼ z(words shared with that one).
 """
 
@@ -29,8 +29,8 @@ class Candidate(NamedTuple):
     notes: Sequence[int] = ()
     """The numbers of those pairs."""
     speaker: str = ""
-    replies: bool = False
-    """It answers the line before."""
+    follows: int | None = None
+    """The number of the line that it answers or amends."""
 
 
 def _standardised(x: np.ndarray) -> np.ndarray:
@@ -51,7 +51,7 @@ class Ranking:
         self._texts = [candidate.text for candidate in candidates]
         self._bodies = [candidate.body for candidate in candidates]
         self._index = index(self._texts)
-        self._replies = np.array([candidate.replies for candidate in candidates], bool)
+        self._follows = np.array([-1 if c.follows is None else c.follows for c in candidates], int)
         owned = [(row, note) for row, c in enumerate(candidates) for note in c.notes]
         self._rows, self._notes = np.array(owned, int).reshape(-1, 2).T
         self._names, self._speakers = np.unique(
@@ -63,7 +63,7 @@ class Ranking:
         if not self._texts:
             return []
         own = scores_of(self._index, question, self._texts, related=True)
-        words, delta = own + BEFORE * np.roll(own, 1) * self._replies, np.zeros(len(own))
+        words, delta = own + BEFORE * np.append(own, 0)[self._follows], np.zeros(len(own))
         if of_notes is not None:
             np.maximum.at(delta, self._rows, of_notes[self._notes])
         matches = (words > 0) | (delta >= NEAR)

@@ -14,14 +14,14 @@ from jaxmem.store.log import Entry, Log
 from jaxmem.store.statements import statements
 
 
-def entries_of(records: Iterable[UserRecord], time: str = "") -> Iterator[Entry]:
-    """A message without an id gets its number in the file, from 1. `time` is the file's own."""
+def entries_of(records: Iterable[UserRecord], time: str = "", stem: str = "") -> Iterator[Entry]:
+    """A message without an id gets its number, from 1. `time` and `stem` are the file's own."""
     for number, record in enumerate(records, 1):
         match record:
             case Message(role, content, name, said, id_):
                 yield Entry(content, role, name, said or time, id_ or str(number))
             case Document(text):
-                yield from (Entry(p.text, "", *p[1:]) for p in passages(text, time))
+                yield from (Entry(p.text, "", *p[1:]) for p in passages(text, time, stem))
             case Attachment(text, name, sent):
                 for text_, heading, day in passages(text, sent or time):
                     yield Entry(text_, "", " > ".join(filter(None, [name, heading])), day)

@@ -186,12 +186,13 @@ class Memory:
         now, held = digest(records), {part.digest for part in log.parts if part.source == source}
         if held == {now}:
             return log, "unchanged"
-        renamed = None if held else moved(log, source, now)
-        time = date_in(Path(source).stem) if Path(source).is_absolute() else _now()
-        kept, new = edited(renamed or log, source, now, with_unique_ids(entries_of(records, time)))
+        if not held and (renamed := moved(log, source, now)):
+            return renamed, "moved"
+        stem = Path(source).stem if Path(source).is_absolute() else ""
+        entries = entries_of(records, date_in(stem) if stem else _now(), stem)
+        kept, new = edited(log, source, now, with_unique_ids(entries))
         added = [Part(source, now, self._with_pairs(new, log, source))] if new else []
-        outcome = "changed" if held else "moved" if renamed else "new"
-        return replace(kept, parts=(*kept.parts, *added)), outcome
+        return replace(kept, parts=(*kept.parts, *added)), "changed" if held else "new"
 
     def observe(self, messages: Messages) -> list[str]:
         """Stores new messages. `recall` finds them at once, and `flush` writes them into Δ.

@@ -15,12 +15,23 @@ _TELLS = (
     r"(?:remember|note|make a note|keep in mind|bear in mind|save|believe|know)|"
     r"(?:did|have) I (?:ever )?(?:tell you|told you|mention|mentioned)|did you know)"
 )
+_HAS_VERB = (
+    r"(?=[^,;:]*\b(?:is|are|was|were|has|have|had|will|can['’]t|\w+(?:['’]s|[^\Ws]s|ed)) \w)"
+)
+_NO_SUBJECT = r"(?:if|suppose|say|imagine|assuming|tell|remind|for|in|on|at|with|about|as|of)\b"
+_GREETING = re.compile(r"^(?:(?:hi|hey|hello|ok|okay|so|also|btw|well)[,!]? )+", re.IGNORECASE)
+_UNMARKED = re.compile(
+    r"(?:(?:what|where|when|who|which|why|how)(?:['’]?s| do| does| did| is| are| was| can| should)"
+    r"|(?:do|can|could|should) (?:i|we)|how (?:much|many) \w+ (?:do|did|does)) [^.!,;:]*",
+    re.IGNORECASE,
+)
 _CLAUSE = r"(?:I|we)\b.+|(?:my|our) .+ (?:is|are|was|were|has|have) .+"
 _TOLD = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         rf"\b{_TELLS}(?: for me)?(?: that (?=\S+ \S+ )|: | (?={_CLAUSE}))(.+?)(?:,? please)?\?",
-        rf"^(?:{_SINCE} )?({_OWN}.*?)(?:[,;:]| [-–—]) (?:so |and |but )?{_ASKS}",
+        rf"^(?:{_SINCE} )?({_OWN}.*?)(?:[,;:]| [-–—]| so) (?:so |and |but )?{_ASKS}",
+        rf"^(?!{_ASKS}|{_NO_SUBJECT})(\S+ {_HAS_VERB}[^,;:]+?)(?:[,;]| so|, so) {_ASKS}",
         rf"(?:, (?:since|as)|,? (?:because|now that|given that)) ({_OWN}.+?)\?",
     )
 ]
@@ -28,9 +39,10 @@ _LONGEST = 1000  # characters of a question that are searched for a statement
 
 
 def _told(sentence: str) -> str:
-    if not sentence.rstrip("!").endswith(("?", "？")):
+    asked = _GREETING.sub("", sentence[:_LONGEST])
+    if not (sentence.rstrip("!").endswith(("?", "？")) or _UNMARKED.fullmatch(asked)):
         return sentence
-    found = (pattern.search(sentence[:_LONGEST]) for pattern in _TOLD)
+    found = (pattern.search(asked) for pattern in _TOLD)
     return next((f"{match[1]}." for match in found if match), "")
 
 

@@ -157,15 +157,17 @@ def test_notes_on_separate_lines_are_separate_passages_and_are_never_run_togethe
         "cabin with my brother Neil, who is bringing the canoe",
     ]
     assert texts("\n".join(lines)) == lines
-    assert texts("\n".join(["summer", *lines])) == [f"summer\n{line}" for line in lines]
-    listed = [f"- {line}" for line in lines]
-    assert texts("\n".join(["Plans:", *listed])) == [f"Plans:\n{line}" for line in listed]
+    assert list(passages("\n".join(["summer", *lines]))) == [(x, "summer", "") for x in lines]
+    listed = [f"- {line}" for line in lines * 2]
+    for opening, indent in [("**Plans:**", ""), ("Plans", ""), ("- Plans", "  ")]:
+        found = passages("\n".join([opening, *(indent + line for line in listed)]))
+        assert list(found) == [(line, "Plans", "") for line in listed]
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "Shopping:\n- eggs\n- oat milk\n- rice",
+        "- eggs\n- oat milk\n- rice",
         "Name: Bo Larkin of Harbour Road\nPhone: 0113 496 0877, evenings",
         "1. turn off the valve under the sink\n2. open the tap in the bathroom",
         "- bedtime for Theo is at half past seven\n- he needs his sloth to fall asleep",
@@ -180,4 +182,50 @@ def test_a_date_at_the_top_dates_the_text_and_is_no_fact():
     assert list(passages("---\ndate: 2025-03-14\n---\nLeft.")) == [("Left.", "", "2025-03-14")]
     email = "From: Bo\nDate: Tue, 3 Mar 2026 14:05\n\nThe bus changes tomorrow."
     assert {str(parse_day(p.time)) for p in passages(email, "1999-01-01")} == {"2026-03-03"}
+    for top in (
+        "# Board meeting 3 March 2026",
+        "## 2026-03-03 Roof",
+        "# Roof\nCreated: 2026-03-03",
+    ):
+        assert [*passages(f"{top}\n\nAgreed.")][-1].time == "2026-03-03"
+    assert [*passages("# Wedding on 3 May 2027\nBook a band.")][-1].time == ""
     assert {p.time for p in passages("Wedding: Bo\nDate: 3 May 2027")} == {""}
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "heading"),
+    [
+        ("No sesame.", "Marit_Okoye", "Marit Okoye"),
+        ("# Marit\nNo sesame.", "guest 4", "Marit"),
+        ("---\ntitle: Marit\n---\nNo sesame.", "guest", "Marit"),
+        ("No sesame.", "notes-2", ""),
+        ("No sesame.", "2025-03-14", ""),
+        ("Subject: Lunch\nFrom: Bo\n\nNo sesame.", "mail", "Lunch"),
+    ],
+)
+def test_a_text_with_no_title_is_headed_by_its_subject_or_its_files_name(text, name, heading):
+    assert [*passages(text, name=name)][-1][:2] == ("No sesame.", heading)
+
+
+@pytest.mark.parametrize(
+    ("html", "expected"),
+    [
+        ("<p>10<sup>3</sup> on the 1<sup>st</sup></p>", ["10^3 on the 1st"]),
+        (
+            "<ul><li><input type=checkbox checked>a</li><li><input type=checkbox>b</li></ul>",
+            ["- [x] a\n- [ ] b"],
+        ),
+        (
+            "<table><tr><th>Mon</th><td>9-17</td></tr><tr><th>Fri</th><td>shut</td></tr></table>",
+            ["Mon; 9-17", "Fri; shut"],
+        ),
+        (
+            "<table><tr><th>Who</th><th>Day</th></tr><tr><td rowspan=2>Bo</td><td>Mon</td></tr>"
+            "<tr><td>Tue</td></tr><tr><td>Cy</td><td>Wed</td></tr></table>",
+            ["Who: Bo; Day: Mon", "Who: Bo; Day: Tue", "Who: Cy; Day: Wed"],
+        ),
+    ],
+)
+def test_html_keeps_what_its_layout_says(html, expected, tmp_path):
+    (tmp_path / "a.html").write_text(html)
+    assert [text for text, _ in read(tmp_path / "a.html")] == expected

@@ -16,6 +16,7 @@ LINES = [
     "It will rain, and it will pour.",
     "[14 March 2025] Vet.",
     "चाबी रसोई में है।",
+    "The Wi-Fi desk is on 07700 900123.",
 ]
 
 
@@ -39,6 +40,11 @@ LINES = [
         ("Will it rain?", 10),
         ("What was on 2025-03-14?", 11),
         ("चाबी कहाँ", 12),
+        ("かぎ", 1),
+        ("what is will good at", 8),
+        ("how do i reach it support", 9),
+        ("wifi", 13),
+        ("07700900123", 13),
     ],
 )
 def test_a_query_finds_its_line_first(query, line):

@@ -217,3 +217,38 @@ def test_a_folder_is_read_whole_and_what_is_skipped_is_named(tmp_path, capsys, m
     records = [list(json.loads(line).values())[2:] for line in out.splitlines()]
     assert records == [["Bee"], ["Sea"], ["[x] done"], ["Who?", "Bo"]]
     assert re.findall(r"Skipped: \S*/(\S+)", warnings) == ["e.png", "f.md", "old"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "clean"),
+    [
+        ("a.md", "#\xa0Bo\n-\xa0tall", "# Bo\n- tall"),
+        ("a.csv", "```csv\nq,a\nWho?,Bo\xa0Li\n```", "q,a\nWho?,Bo Li"),
+    ],
+)
+def test_pasted_text_reads_as_typed_text(name, text, clean, tmp_path):
+    (tmp_path / name).write_text(text, "utf-8")
+    (tmp_path / f"clean-{name}").write_text(clean)
+    assert jaxmem.read_file(tmp_path / name) == jaxmem.read_file(tmp_path / f"clean-{name}")
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("Wifi,heron-blue\nAlarm,4417", ["Wifi; heron-blue", "Alarm; 4417"]),
+        (
+            "Date,Code\n2025-06-01,9902\n2025-01-01,4417",
+            ["Date: 2025-01-01; Code: 4417", "Date: 2025-06-01; Code: 9902"],
+        ),
+    ],
+)
+def test_a_table_of_settings_has_no_header_and_a_dated_one_is_oldest_first(text, rows, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    assert [row.text for row in jaxmem.read_file(tmp_path / "a.csv")] == rows
+
+
+def test_open_webuis_reasoning_is_left_out(tmp_path):
+    content = '<details type="reasoning" done="true">\nMaybe 1234.\n</details>\nI cannot tell.'
+    history = {"messages": {"1": {"role": "assistant", "content": content}}, "currentId": "1"}
+    (tmp_path / "a.json").write_text(json.dumps([{"chat": {"history": history}}]))
+    assert [x.content for x in jaxmem.read_file(tmp_path / "a.json")] == ["I cannot tell."]

@@ -71,3 +71,19 @@ def test_a_correction_with_no_word_of_the_question_is_found_by_the_line_that_it_
     said = ["Foxglove is dear.", "The venue is Foxglove.", "Taxes rose.", "Foxglove shut, so Byre."]
     found = finder("retrieval", tokenizer, list(map(Turn, said)))("Which venue?")
     assert found == [f"{said[1]}\n", f"{said[3]}\n"]
+
+
+def test_an_amendment_and_an_assistants_reply_are_found_by_the_line_that_they_follow(tokenizer):
+    said = ["My flight is on 3 May.", "Noted.", "Sorry, I meant the 5th.", "Fine.", "Taxes rose."]
+    turns = [
+        Turn(text, "Assistant", stated="") if n % 2 else Turn(text, "User", stated=text)
+        for n, text in enumerate(said)
+    ]
+    found = finder("retrieval", tokenizer, turns)("flight")
+    assert [line.partition(": ")[2].strip() for line in found] == said[:3]
+
+
+def test_rows_that_differ_in_their_date_alone_leave_room_for_others(tokenizer):
+    turns = [Turn(f"Date: 2025-01-{day}; Wil: tea") for day in range(10, 30)]
+    turns.insert(0, Turn("Wil must not drink his tea within an hour of taking iron tablets."))
+    assert "iron" in finder("retrieval", tokenizer, turns)("Wil tea")[0]

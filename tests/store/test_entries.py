@@ -3,6 +3,7 @@ import re
 import pytest
 
 from jaxmem.data.records import Document
+from jaxmem.data.user_files import read_file
 from jaxmem.rollout.notes import current_notes, topic
 from jaxmem.store.entries import entries_of, notes_of
 from jaxmem.store.log import Entry, Log, Origin, Part, Usage
@@ -37,6 +38,12 @@ def test_which_questions_correct_each_other(one, other, same):
         ("Now that we live in Lima, which bus goes north?", "we live in Lima."),
         ("What can I cook, given that I am vegan?", "I am vegan."),
         ("Can you remember where I parked? Do you remember my PIN?", ""),
+        ("Hi, I'm vegan, what can I cook?", "I'm vegan."),
+        ("My son is coeliac so what can I bake?", "My son is coeliac."),
+        ("Lio's visa expires in May, should I renew it?", "Lio's visa expires in May."),
+        ("For two days in Paris, what should I see?", ""),
+        ("where do i live", ""),
+        ("what a day, we won", "what a day, we won"),
         ("我住在哪里？", ""),
         ("If I moved to Lima, what would I pay?", ""),
     ],
@@ -62,3 +69,20 @@ def test_an_old_answer_that_is_learned_late_corrects_nothing():
         "Lima",
     ]
     assert planned_writes(three) == [[("Where?", "Tallinn")], [("Where?", "Lima")]]
+
+
+@pytest.mark.parametrize(
+    ("later", "earlier"),
+    [
+        ("10/02/2026", "01/06/2021"),
+        ("01/03/2026", "13/02/2026"),
+        ("3/1/2026 9:00", "2/13/2026 9:00"),
+        ("46063", "44348"),
+    ],
+)
+def test_the_later_row_wins_however_a_spreadsheet_wrote_its_dates(later, earlier, tmp_path):
+    rows = f"date,q,a\n{later},Where?,Lima\n{earlier},Where?,Porto"
+    (tmp_path / "a.csv").write_text(rows)
+    part = Part("a", "", tuple(entries_of(read_file(tmp_path / "a.csv"))))
+    log = Log(Origin("", "", ""), 0, {}, "", (part,), (), Usage())
+    assert planned_writes(log) == [[("Where?", "Lima")]]
