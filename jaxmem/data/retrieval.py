@@ -51,7 +51,8 @@ class Index:
         """Of the documents that share a word with the query or, if asked, have a related one."""
         if not (self._terms and (wanted := query_terms(query))):
             return {}
-        scores = sum(map(self._nearest, wanted)) if related else self._bm25.get_scores(wanted)
+        each = map(self._nearest, wanted) if related else [self._bm25.get_scores(wanted)]
+        scores = reduce(np.add, each)
         return {self._documents[n]: float(scores[n]) for n in np.flatnonzero(scores > 0)}
 
     def search(self, query: str, hits: int) -> list[str]:
