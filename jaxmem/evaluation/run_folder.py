@@ -14,7 +14,7 @@ from jaxmem.data.json_records import read_records
 from jaxmem.errors import require
 from jaxmem.evaluation.exports import json_lines
 from jaxmem.evaluation.report import render_report
-from jaxmem.rollout.upgrades import are_old_examples
+from jaxmem.rollout.upgrades import are_old_examples, with_todays_hits
 
 FORMAT = 1
 _RENAMED = {
@@ -92,7 +92,7 @@ class RunFolder:
 
 def _migrated(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _migrated(part) for key, part in value.items()}
+        return {key: _migrated(part) for key, part in with_todays_hits(value).items()}
     return _RENAMED.get(value, value) if isinstance(value, str) else value
 
 

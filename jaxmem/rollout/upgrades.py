@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxmem.data.files import digest, read_json_object
+from jaxmem.rollout.agents import DecodeConfig
 from jaxmem.settings import as_assignments, flatten, override
 
 T = TypeVar("T")
 _NEW_DEFAULTS = ("rule", "answering.hits", "extraction.answer_tokens", "prompts.extract.examples")
-_OLD_ANSWER_TOKENS, _OLD_EXAMPLES = 12, "0eb99b074e9f01d4"
+_OLD_HITS, _OLD_ANSWER_TOKENS, _OLD_EXAMPLES = 5, 12, "0eb99b074e9f01d4"
 
 
 def _is_old(stored: Mapping[str, Any]) -> bool:
@@ -19,6 +20,12 @@ def _is_old(stored: Mapping[str, Any]) -> bool:
 def are_old_examples(value: Any) -> bool:
     """Whether these are the examples that the extraction prompt had by default."""
     return digest(value) == _OLD_EXAMPLES
+
+
+def with_todays_hits(described: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An agent of version 0.1 that had the default number of hits is today's with the default."""
+    is_old = described.get("hits") == _OLD_HITS and "reader" not in described
+    return {**described, "hits": DecodeConfig.hits} if is_old else described
 
 
 def as_begun(settings: T, *headers: Path) -> T:
