@@ -4,7 +4,7 @@ NOTEBOOKS ?= notebooks/*.ipynb
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/pip install -q
 
-.PHONY: demo test test-slow test-mesh test-real test-peers gpu-compile gpu-check tpu-check notebooks lint docs
+.PHONY: demo test test-slow test-mesh test-real test-large test-peers gpu-compile gpu-check tpu-check notebooks lint docs
 
 demo: $(VENV)/.installed  ## Read a chat into fast weights and answer from them
 	$(BIN)/jaxmem demo
@@ -20,6 +20,9 @@ test-mesh: $(VENV)/.installed-dev  ## Meshes of 8 virtual devices, and two proce
 
 test-real: $(VENV)/.installed-dev  ## The tests on real SmolLM2 checkpoints
 	$(BIN)/pytest -q -m real_model
+
+test-large: $(VENV)/.installed-dev  ## Real Granite 4, OLMo 2 and SmolLM3 against transformers' logits
+	$(BIN)/pytest -q -s -m large_model
 
 test-peers: VENV := .venv-peers
 test-peers:  ## The comparisons with transformers, in an environment of their own

@@ -23,7 +23,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - A memory of your own: [memory.md, files.md, export.md, memory-folder.md]
+  - A memory of your own: [memory.md, serving.md, files.md, export.md, memory-folder.md]
   - How it works: [architecture.md, models.md, agents.md, extraction.md, evidence.md, write-rules.md, extending.md]
   - Training: [meta-gradients.md, training.md, grpo.md, credit.md, simulators.md]
   - Evaluation: [evaluation.md, benchmarks.md, judges.md, dialogues.md, results.md]

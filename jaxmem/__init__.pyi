@@ -27,6 +27,10 @@ from .probes.prune import Pruning as Pruning
 from .probes.prune import prune as prune
 from .rollout.agents import make_agent as make_agent
 from .rollout.text_io import TextAgent as TextAgent
+from .serving.chat import Chat as Chat
+from .serving.endpoint import chat_app as chat_app
+from .serving.endpoint import serve as serve
+from .serving.mcp_tools import mcp_server as mcp_server
 from .settings import override as override
 from .store.memory import Memory as Memory
 from .tokens import Tokens as Tokens

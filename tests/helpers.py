@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,9 @@ import numpy as np
 from jaxmem.models.fast_weights import LowRank, Site
 from jaxmem.models.parts import projection_shape
 
+REFERENCES = Path(__file__).parent / "references"
+FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_5", "qwen3_next"]
+FAMILIES += ["smollm3", "granite4", "olmo2", "gemma3"]
 SITES = (Site(1, "v"), Site(1, "down"), Site(2, "gate"))
 
 
@@ -27,10 +32,10 @@ def dense(fast_weights):
 
 
 def slots_of(bank):
-    """A bank's keys and values by question and answer, which do not depend on where they lie."""
-    (keys, bags, *hashes), entries = jax.device_get(bank[:2])
+    """A bank's keys and values by question, which do not depend on where they lie."""
+    (keys, bags, hashes), entries = jax.device_get(bank[:2])
     return {
-        tuple(np.hstack(hashes)[n].tolist()): (
+        tuple(hashes[n].tolist()): (
             keys[n],
             bags[n],
             *(x[entries.owners == n + 1] for x in entries[:2]),

@@ -1,6 +1,7 @@
 """Runs the examples of the README and the manual, with the tiny model in place of any download."""
 
 import inspect
+import io
 import pkgutil
 import re
 import shlex
@@ -32,6 +33,7 @@ def test_the_examples_run(page, checkpoint, hybrid, tmp_path, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("My dog is called Bix."))
     tiny.write_locomo(tmp_path / "locomo10.json", ["conv-26", "conv-30"])
     names = {}
     for language, code in examples(page):

@@ -79,7 +79,7 @@ SETTINGS = [
     *(f"prompts.{name}.system=Be brief." for name in ("extract", "read", "recall")),
 ]
 _OF_EPISODES = ("context_", "summary", "acting", "prompts.read", "prompts.recall", "prompts.act")
-MEMORY_SETTINGS = [
+_OF_MEMORIES = [
     *(s for s in SETTINGS if not s.startswith(_OF_EPISODES)),
     "prompts.extract.reply=Done",  # after this word, the random model starts a pair
     "graft.neurons=76",
@@ -87,6 +87,16 @@ MEMORY_SETTINGS = [
     "answering.batch=2",
     "answering.context_tokens=192",
 ]
+
+
+def of_rule(rule):
+    return [s for s in _OF_MEMORIES if s.startswith(f"{rule}.")]
+
+
+def memory_settings(rule="gated"):
+    """A memory refuses those of the other rules."""
+    common = (s for s in _OF_MEMORIES if not s.startswith(("gated.", "graft.", "ridge.", "sgd.")))
+    return [*common, f"rule={rule}", *of_rule(rule)]
 
 
 def write_checkpoint(folder: Path, config=CONFIG) -> Path:

@@ -1,5 +1,7 @@
 """The `jaxmem` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -10,7 +12,7 @@ from typing import Annotated
 import tyro
 
 from jaxmem import __version__
-from jaxmem.cli import evaluation, hardware, probes, store
+from jaxmem.cli import evaluation, hardware, probes, serving, store
 from jaxmem.cli.options import Assignments
 from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.errors import InputError
@@ -71,7 +73,7 @@ class _Warnings(logging.Handler):
     """Looks `sys.stderr` up each time, because a progress bar replaces it to stay in place."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
+        print(f"warning: {self.format(record)}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -80,12 +82,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may have no ✓, or no θ
         sys.stdout.reconfigure(errors="replace")
+    gc.set_threshold(50_000)  # importing and tracing make many objects, and few cycles
+    atexit.register(gc.freeze)  # or the exit spends a second on them
     logger = logging.getLogger("jaxmem")
     logger.handlers, logger.propagate = [_Warnings()], False
     try:
         tyro.extras.subcommand_cli_from_dict(
             {
                 "demo": demo,
+                "chat": serving.chat,
+                "serve": serving.serve,
+                "mcp": serving.mcp,
                 "learn": store.learn,
                 "ask": store.ask,
                 "show": store.show,

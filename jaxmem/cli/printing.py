@@ -1,5 +1,6 @@
 """Results as tables on stdout."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -14,7 +15,16 @@ from jaxmem.store.log import label
 
 if TYPE_CHECKING:
     from jaxmem.cli.demo import Demo
-    from jaxmem.store.memory import Learned, Reply
+    from jaxmem.store.memory import Learned
+    from jaxmem.store.recalling import Evidence
+    from jaxmem.store.replies import Reply
+
+_CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)], "\ufffd")
+
+
+def printable(text: str) -> str:
+    """Stored text must not act on the terminal."""
+    return text.replace("\r\n", "\n").translate(_CONTROLS)
 
 
 def _console() -> Console:
@@ -24,7 +34,13 @@ def _console() -> Console:
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     def cell(value: object) -> str:
-        return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
+        return (
+            "-"
+            if value is None
+            else f"{value:.1f}"
+            if isinstance(value, float)
+            else printable(str(value))
+        )
 
     table = Table(box=box.SIMPLE_HEAD)
     for column in columns:
@@ -90,23 +106,31 @@ def _source(source: str, message: str = "") -> str:
 
 def _fullness(memory: dict[str, Any]) -> str:
     used, capacity, evicted = memory["slots"].values()
-    slots = f", in {used} of {capacity} slots ({used / capacity:.0%})" if capacity else ""
-    slots = f", in {used} slots" if memory["rule"] == "gated" else slots  # a bank never fills
-    dropped = f" {evicted} older slots were dropped; their pairs stay as notes." * bool(evicted)
-    pending = f" Messages not yet flushed: {memory['pending']}." * bool(memory["pending"])
-    return f"Pairs in the memory: {len(memory['pairs'])}{slots}.{dropped}{pending}"
+    share = (
+        f" of {capacity} ({used / capacity:.0%})" if capacity and memory["rule"] != "gated" else ""
+    )
+    slots = f"Slots in use: {used}{share}." * bool(capacity)
+    dropped = f"{evicted} older slots were dropped; their pairs stay as notes." * bool(evicted)
+    pending = f"Messages not yet flushed: {memory['pending']}." * bool(memory["pending"])
+    return " ".join(filter(None, [slots, dropped, pending]))
 
 
 def print_learned(learned: Sequence["Learned"], memory: dict[str, Any]) -> None:
     for source, outcome, pairs in learned:
         print(f"{_source(source)}: {outcome}, {pairs} pair{'s' * (pairs != 1)}")
-    print(_fullness(memory))
+    if fullness := _fullness(memory):
+        print(fullness)
+
+
+def print_evidence(evidence: Iterable["Evidence"]) -> None:
+    for text, source, id_ in evidence:
+        print(printable(f"  from {_source(source, id_)}: {text}").replace("\n", "\n    "))
 
 
 def print_reply(reply: "Reply", *, with_question: bool) -> None:
-    print(f"> {reply.question}\n" * with_question + reply.answer)
-    for text, source, message in reply.evidence:
-        print(f"  from {_source(source, message)}: {text}".replace("\n", "\n    "))
+    print(printable(f"> {reply.question}\n" * with_question + reply.answer))
+    print_evidence(reply.evidence)
+    sys.stdout.flush()
 
 
 def print_memory(memory: dict[str, Any]) -> None:
@@ -118,11 +142,15 @@ def print_memory(memory: dict[str, Any]) -> None:
     )
     print_table(
         "",
-        ["Question", "Answer", "From"],
-        [(p["question"], p["answer"], _source(p["source"], p["id"])) for p in memory["pairs"]],
+        ["Question", "Answer", "Id", "From"],
+        [
+            (p["question"], p["answer"], p["pair_id"], _source(p["source"], p["id"]))
+            for p in memory["pairs"]
+        ],
     )
     with_pairs = {(pair["source"], pair["id"]) for pair in memory["pairs"]}
-    if others := [m for m in memory["messages"] if (m["source"], m["id"]) not in with_pairs]:
-        rows = [(shorten(m["content"], 80), _source(m["source"], m["id"])) for m in others]
-        print_table("", ["Message without pairs", "From"], rows)
-    print(_fullness(memory))
+    texts = *memory["messages"], *memory["passages"]
+    if others := [x for x in texts if (x["source"], x["id"]) not in with_pairs]:
+        rows = [(shorten(x["content"], 80), _source(x["source"], x["id"])) for x in others]
+        print_table("", ["Text without pairs", "From"], rows)
+    print(f"Pairs in the memory: {len(memory['pairs'])}. {_fullness(memory)}".strip())

@@ -3,7 +3,7 @@
 import json as json_module
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,7 +13,9 @@ from jaxmem.cli.options import Assignments, Extractor, with_extractor
 from jaxmem.errors import require
 
 if TYPE_CHECKING:
+    from jaxmem.store.folder import MemoryFolder
     from jaxmem.store.memory import Memory
+    from jaxmem.store.recalling import Evidence
 
 Folder = Annotated[Path, tyro.conf.arg(metavar="DIR", help="The memory's folder.")]
 Model = Annotated[
@@ -21,20 +23,47 @@ Model = Annotated[
 ]
 _STDIN = Path("-")
 Rule = Literal["gated", "graft", "ridge", "sgd"]  # `RuleName`, whose module is slow to import
+_LARGEST_RANK = 512  # likewise `peft.LARGEST_RANK`
 Seed = Annotated[
     int | None, tyro.conf.arg(help="Seeds all sampling. Without it, the memory's own.")
 ]
 
 
-@contextmanager
-def _opened(
-    folder: Path, model: str | None, settings: Sequence[str], seed: int | None, *, new: bool = False
-) -> Iterator["Memory"]:
+Agent = Annotated[
+    Literal["hybrid", "weights", "text", "notes", "retrieval", "none"],
+    tyro.conf.arg(
+        help="weights answers from the fast weights alone, and hybrid adds retrieved text."
+    ),
+]
+User = Annotated[
+    str | None,
+    tyro.conf.arg(metavar="NAME", help="Use this user's memory under the folder, as serve does."),
+]
+
+
+def _folder(memory: Path, user: str | None) -> "MemoryFolder":
     from jaxmem.store.folder import MemoryFolder
 
-    place = MemoryFolder(folder.expanduser())
-    if not (new and place.is_new()):
-        place.read()  # now, so that a mistake is told before JAX is imported
+    root = MemoryFolder(memory.expanduser())
+    if user is not None:
+        require(not root.of_user(user).is_new(), f"{memory} has no memory of the user {user!r}.")
+    return root if user is None else root.of_user(user)
+
+
+@contextmanager
+def opened_memory(
+    folder: Path,
+    model: str | None,
+    settings: Sequence[str],
+    seed: int | None = None,
+    *,
+    user: str | None = None,
+    new: bool = False,
+) -> Iterator["Memory"]:
+    if not new:
+        _folder(
+            folder, user
+        ).require_memory()  # now, so that a mistake is told before JAX is imported
 
     from jaxmem.data.cache import keep_compilations
     from jaxmem.data.progress import show_progress
@@ -43,11 +72,35 @@ def _opened(
     keep_compilations()
     with show_progress() as report:
         report("loading the model", 0, 1)
+        if user is not None:
+            own = settings if _folder(folder, None).is_new() else ()
+            folder = Memory.open(folder, model, settings=own).user(user).opened.folder.path
         yield Memory.open(folder, model, settings=settings, seed=seed, report=report)
 
 
+def _refuse(settings: Sequence[str], start: str | tuple[str, ...], command: str) -> None:
+    for key in (x.partition("=")[0].strip() for x in settings):
+        require(not key.startswith(start), f"{key} would have no effect on {command}.")
+
+
+def confirmed(found: Sequence["Evidence"], yes: bool = False) -> bool:
+    """Shows what would be forgotten, and asks."""
+    from jaxmem.cli.printing import print_evidence
+
+    print_evidence(found)
+    return yes or agrees(f"Forget {'this' if len(found) == 1 else f'these {len(found)}'}?")
+
+
+def agrees(question: str) -> bool:
+    with suppress(EOFError):
+        if input(f"{question} [y/N] ").strip().lower() in ("y", "yes"):
+            return True
+    print("Nothing was forgotten.")
+    return False
+
+
 def _print_json(value: Any) -> None:
-    print(json_module.dumps(value))
+    print(json_module.dumps(value), flush=True)
 
 
 def learn(
@@ -56,6 +109,7 @@ def learn(
     *,
     memory: Folder,
     text: str | None = None,
+    user: User = None,
     model: Model = None,
     rule: Rule | None = None,
     extractor: Extractor = None,
@@ -76,6 +130,7 @@ def learn(
     from jaxmem.store.log import source_of, text_source
 
     require(bool(files) or text is not None, "Name at least one file to learn, or give --text.")
+    _refuse(set, "answering.", "learn")
     read = read_files(file for file in files if file != _STDIN)  # so a bad one starts no memory
     texts = [] if text is None else [read_string(text, "--text")]
     if _STDIN in files:
@@ -92,11 +147,13 @@ def learn(
         return
 
     from jaxmem.cli.printing import print_learned
+    from jaxmem.store.database import fullness
 
     settings = [*with_extractor(set, extractor), *[f"rule={rule}"] * bool(rule)]
-    with _opened(memory, model, settings, seed, new=True) as opened:
+    with opened_memory(memory, model, settings, seed, user=user, new=True) as opened:
         learned = opened.learn_records(sources)
-    print_learned(learned, opened.show())
+    with opened.opened.reading() as db:
+        print_learned(learned, fullness(db))
 
 
 def ask(
@@ -105,7 +162,8 @@ def ask(
     *,
     memory: Folder,
     questions: Path | None = None,
-    agent: Literal["hybrid", "weights", "text", "notes", "retrieval", "none"] = "hybrid",
+    user: User = None,
+    agent: Agent = "hybrid",
     json: bool = False,
     model: Model = None,
     seed: Seed = None,
@@ -115,7 +173,6 @@ def ask(
 
     Args:
         questions: A file with a question on each line.
-        agent: weights answers from the fast weights alone, and hybrid adds retrieved text.
         json: Print a line of JSON for each question.
     """
     from jaxmem.cli.printing import print_reply
@@ -123,61 +180,84 @@ def ask(
 
     require((question is None) != (questions is None), "Give either a question or --questions.")
     asked = read_questions(questions) if questions else [question or ""]
-    with _opened(memory, model, set, None) as opened:
-        replies = opened.ask(asked, agent=agent, seed=seed)
-    for reply in replies:
-        if json:
-            _print_json(reply._asdict() | {"evidence": [e._asdict() for e in reply.evidence]})
-        else:
-            print_reply(reply, with_question=questions is not None)
+    _refuse(set, "extractor.", "ask")
+    with opened_memory(memory, model, set, user=user) as opened:
+        for reply in opened.ask_each(asked, agent=agent, seed=seed):
+            if json:
+                _print_json(reply._asdict() | {"evidence": [e._asdict() for e in reply.evidence]})
+            else:
+                print_reply(reply, with_question=questions is not None)
 
 
-def show(memory: Folder, json: bool = False) -> None:
-    """List a memory's sources and pairs, and how full it is.
+def show(memory: Folder, user: User = None, json: bool = False) -> None:
+    """List a memory's sources, pairs and ids, and how full it is.
 
     Args:
         json: Print one JSON object.
     """
     from jaxmem.cli.printing import print_memory
-    from jaxmem.store.folder import MemoryFolder
-    from jaxmem.store.log import summarise
+    from jaxmem.store.database import summarise
 
-    (_print_json if json else print_memory)(summarise(MemoryFolder(memory.expanduser()).read()))
+    with _folder(memory, user).reading() as db:
+        summary = summarise(db)
+    (_print_json if json else print_memory)(summary)
 
 
 def forget(
-    source: Annotated[str, tyro.conf.arg(metavar="SOURCE")],
+    source: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None,
     /,
+    *,
     memory: Folder,
+    about: Annotated[str | None, tyro.conf.arg(metavar="TEXT")] = None,
+    yes: bool = False,
+    user: User = None,
     model: Model = None,
     seed: Seed = None,
     set: Assignments = (),
 ) -> None:
-    """Remove a source or a message from the notes and from the weights.
+    """Remove a source, a message, a passage or a pair from the notes and from the weights.
 
     Args:
-        source: A file or a folder that was learned, or FILE#ID for one message. show lists both.
+        source: A file or a folder that was learned, or an ID or FILE#ID. show lists them.
+        about: Show all that has every word of this text, and ask whether to forget it.
+        yes: Do not ask.
     """
-    with _opened(memory, model, set, seed) as opened:
-        forgotten = opened.forget(source)
-    print(f"Forgot {forgotten}.")
+    require((source is None) != (about is None), "Give either a source or --about.")
+    _refuse(set, ("answering.", "extractor."), "forget")
+    with opened_memory(memory, model, set, seed, user=user) as opened:
+        found = opened.about(about) if about is not None else []
+    require(bool(found) or about is None, f"Nothing in the memory has every word of {about!r}.")
+    if about is None or confirmed(found, yes):
+        from jaxmem.data.progress import show_progress
+
+        with show_progress() as report:
+            names: list[Any] = found or [source]
+            forgotten = opened.with_report(report).forget(*names)
+        print(f"Forgot {forgotten}.")
 
 
-def rewrite(memory: Folder, rule: Rule = "gated", model: Model = None) -> None:
+def rewrite(
+    memory: Folder,
+    rule: Rule = "gated",
+    user: User = None,
+    model: Model = None,
+    set: Assignments = (),
+) -> None:
     """Write a memory's pairs again with another rule, without extracting them again.
 
     Args:
         rule: The new write rule.
     """
-    with _opened(memory, model, (), None) as opened:
-        opened.rewrite(rule)
+    with opened_memory(memory, model, (), user=user) as opened:
+        opened.rewrite(rule, set)
     print(f"{len(opened.show()['pairs'])} pairs are now written with {rule}.")
 
 
 def export(
     memory: Folder,
     out: Annotated[Path, tyro.conf.arg(metavar="DIR")],
-    max_rank: int | None = None,
+    max_rank: int = _LARGEST_RANK,
+    user: User = None,
     model: Model = None,
     seed: Seed = None,
     set: Assignments = (),
@@ -188,9 +268,14 @@ def export(
         out: The folder for the adapter.
         max_rank: Compress the adapter to this rank, and report the recall that is lost.
     """
-    with _opened(memory, model, set, seed) as opened:
-        rank, asked, before, after, unrelated, unchanged = opened.export(out, max_rank=max_rank)
+    _refuse(set, ("answering.", "extractor."), "export")
+    with _folder(memory, user).reading() as db:
+        gated = db.header().settings["rule"] == "gated"
+    own = [x for x in set if gated and x.strip().startswith("graft.")]
+    with opened_memory(memory, model, [x for x in set if x not in own], seed, user=user) as opened:
+        exported = opened.export(out, max_rank=max_rank, settings=own)
+    rank, asked, before, after, unrelated, unchanged = exported
     print(f"An adapter of rank {rank} is in {out}. It recalls {after} of {asked} pairs as written.")
-    if max_rank is not None or before != after:
+    if max_rank != _LARGEST_RANK or before != after:
         print(f"The memory recalls {before}: {(before - after) / asked:.0%} of them are lost.")
     print(f"It leaves the replies to {unchanged} of {unrelated} unrelated questions unchanged.")

@@ -17,7 +17,11 @@ Tree = TypeVar("Tree")
 
 
 def save_arrays(
-    path: Path, tree: Mapping[str, Any], metadata: dict[str, str] | None = None
+    path: Path,
+    tree: Mapping[str, Any],
+    metadata: dict[str, str] | None = None,
+    *,
+    private: bool = False,
 ) -> None:
     """Each value is an array, or a dictionary of them whose keys are tuples, such as `Site`s.
 
@@ -27,7 +31,7 @@ def save_arrays(
     for name, value in tree.items():
         for key, x in value.items() if isinstance(value, dict) else [((), value)]:
             arrays["/".join(map(str, (name, *key)))] = np.array(x, order="C")
-    write_bytes(path, safetensors.numpy.save(arrays, metadata))
+    write_bytes(path, safetensors.numpy.save(arrays, metadata), private=private)
 
 
 def load_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:

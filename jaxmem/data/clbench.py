@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxmem.data.download import Source
+from jaxmem.data.download import RemoteFile
 from jaxmem.data.episodes import Episode, Question, Turn, read_episodes, with_controls
 from jaxmem.data.json_records import Record
 from jaxmem.errors import require
@@ -25,8 +25,8 @@ class ClBench:
     """You hold permission to update parameters on the data."""
 
     @property
-    def source(self) -> Source:
-        return Source.on_hub("tencent/CL-bench", _NAME)
+    def source(self) -> RemoteFile:
+        return RemoteFile.on_hub("tencent/CL-bench", _NAME)
 
 
 def is_clbench(fields: Mapping[str, Any]) -> bool:

@@ -12,7 +12,7 @@ _TIMEOUT = 30  # seconds of silence
 _BLOCK = 1 << 20
 
 
-class Source(NamedTuple):
+class RemoteFile(NamedTuple):
     """The URL and checksum of a data set's file."""
 
     url: str
@@ -20,7 +20,7 @@ class Source(NamedTuple):
     """Checked, if it is known."""
 
     @classmethod
-    def on_hub(cls, data_set: str, name: str) -> "Source":
+    def on_hub(cls, data_set: str, name: str) -> "RemoteFile":
         from huggingface_hub import hf_hub_url
 
         return cls(hf_hub_url(data_set, name, repo_type="dataset"))
@@ -30,7 +30,7 @@ class Source(NamedTuple):
         return self.url.rpartition("/")[2]
 
 
-def fetch(source: Source, report: Report = silent) -> Path:
+def fetch(source: RemoteFile, report: Report = silent) -> Path:
     """The file in the cache. An interrupted download goes on from where it stopped."""
     import pooch
 
@@ -62,7 +62,7 @@ def _reason(error: OSError) -> str:
     return f"HTTP {status}" if status else error.strerror or type(error).__name__
 
 
-def _download(source: Source, partial: Path, report: Report) -> None:
+def _download(source: RemoteFile, partial: Path, report: Report) -> None:
     import requests
 
     have = partial.stat().st_size if partial.exists() else 0

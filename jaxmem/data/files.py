@@ -114,14 +114,27 @@ def checksum(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode(errors="backslashreplace"))
+def write_text(path: Path, text: str, *, private: bool = False) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"), private=private)
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def make_private(folder: Path) -> None:
+    """Makes a folder, and any that it is in, for its owner alone."""
+    try:
+        for path in (*reversed(folder.parents), folder):
+            if not path.exists():
+                path.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
+
+
+def write_bytes(path: Path, data: bytes, *, private: bool = False) -> None:
     """Replaces the file in one step, so that an interruption leaves the old one or the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        if private:
+            make_private(path.parent)
+            partial.touch(0o600)
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             file.write(data)
@@ -144,13 +157,13 @@ def require_free(folder: Path, marker: str, what: str) -> None:
 
 
 @contextmanager
-def exclusively(folder: Path, wait: float = 0) -> Iterator[None]:
+def exclusively(folder: Path, wait: float = 0, *, private: bool = False) -> Iterator[None]:
     """Keeps other writers out, and waits `wait` seconds for one to finish.
 
     The lock ends with the process, however that ends.
     """
     try:
-        lock = FileLock(folder / ".lock").acquire(wait)
+        lock = FileLock(folder / ".lock", mode=0o600 if private else 0o644).acquire(wait)
     except Timeout:
         raise InputError(f"Another process is working in {folder}.") from None
     except OSError as error:

@@ -4,12 +4,12 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-from jaxmem.data.download import Source
+from jaxmem.data.download import RemoteFile
 from jaxmem.data.episodes import Episode, Question, read_episodes
 from jaxmem.data.json_records import Record
 from jaxmem.errors import require
 
-SOURCE = Source(
+SOURCE = RemoteFile(
     "https://raw.githubusercontent.com/openai/grade-school-math/master/"
     "grade_school_math/data/test.jsonl"
 )

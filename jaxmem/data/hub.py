@@ -23,6 +23,7 @@ def checkpoint_folder(model: str | Path, *, weights: bool, revision: str | None 
     require(not path.exists(), f"{path} is a file. Name the folder that holds config.json.")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
     from huggingface_hub.utils.tqdm import tqdm
 
     class Late(tqdm):
@@ -43,9 +44,15 @@ def checkpoint_folder(model: str | Path, *, weights: bool, revision: str | None 
             if any(folder.glob(_WEIGHT_FILES[0] if weights else "config.json")):
                 _warn_once(f"{model} could not be updated, so {folder.name[:8]} is used: {reason}")
                 return folder
+        if isinstance(error, GatedRepoError):
+            raise InputError(
+                f"{model} is gated. Accept its terms on its Hugging Face page, and then log in "
+                "with `hf auth login`, or set HF_TOKEN."
+            ) from error
+        private = isinstance(error, RepositoryNotFoundError)
         raise InputError(
             f"{str(model)!r} is neither a folder nor a Hugging Face model that could be "
-            f"downloaded: {reason}"
+            f"downloaded: {reason}" + " If it is private, log in with `hf auth login`." * private
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Streams records from JSON and JSON Lines in bounded memory, each with its file position."""
+"""Streams records from JSON, JSON Lines and Parquet, each with its position in the file."""
 
 import json
 import math
@@ -75,14 +75,25 @@ def _streamed(path: Path) -> Iterator[tuple[str, Any]]:
         raise InputError(f"{path}, record {number + 1}: invalid JSON ({reason}).") from error
 
 
+def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        rows = parquet.ParquetFile(path.expanduser()).read().to_pylist()
+    except (OSError, ArrowException) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from error
+    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON Lines file or of a JSON list, each with its place in the file.
+    """The objects of a JSON Lines file, a JSON list or a Parquet table, each with its place.
 
     A large file is streamed, and its errors name a record and not a line.
     """
     file = path.expanduser()
     large = file.is_file() and file.stat().st_size > STREAMED_FROM
-    for place, value in _streamed(path) if large else _loaded(path):
+    read = _parquet if path.suffix == ".parquet" else _streamed if large else _loaded
+    for place, value in read(path):
         require(isinstance(value, dict), f"{place}: expected a JSON object.")
         yield place, value
 
@@ -101,10 +112,8 @@ class Record(NamedTuple):
             f"{self.place}: {key!r} is missing. Expected the layout of {self.layout}.",
         )
         value = self.fields[key]
-        require(
-            type(value) in kinds,
-            f"{self.place}: {key!r} is {_JSON_NAMES[type(value)]}, not {_JSON_NAMES[kinds[0]]}.",
-        )
+        found, wanted = _JSON_NAMES.get(type(value), "another type"), _JSON_NAMES[kinds[0]]
+        require(type(value) in kinds, f"{self.place}: {key!r} is {found}, not {wanted}.")
         return value
 
     def text(self, key: str) -> str:

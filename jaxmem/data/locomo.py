@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from jaxmem.data.download import Source
+from jaxmem.data.download import RemoteFile
 from jaxmem.data.episodes import Episode, Question, Turn, read_episodes, with_controls
 from jaxmem.data.json_records import Record
 from jaxmem.errors import require
 
-SOURCE = Source(
+SOURCE = RemoteFile(
     "https://raw.githubusercontent.com/snap-research/locomo/main/data/locomo10.json",
     "79fa87e90f04081343b8c8debecb80a9a6842b76a7aa537dc9fdf651ea698ff4",
 )

@@ -9,7 +9,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Literal
 
-from jaxmem.data.download import Source
+from jaxmem.data.download import RemoteFile
 from jaxmem.data.episodes import (
     Episode,
     Question,
@@ -46,8 +46,8 @@ class LongMemEval:
     """The file to download: whole histories, or only the sessions that hold the answer."""
 
     @property
-    def source(self) -> Source:
-        return Source.on_hub("xiaowu0162/longmemeval-cleaned", _FILES[self.histories])
+    def source(self) -> RemoteFile:
+        return RemoteFile.on_hub("xiaowu0162/longmemeval-cleaned", _FILES[self.histories])
 
 
 def read_longmemeval(path: Path) -> list[Episode]:

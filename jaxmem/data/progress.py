@@ -45,7 +45,8 @@ def show_progress() -> Iterator[Report]:
 
     label = TextColumn("{task.description}", markup=False)
     columns = SpinnerColumn(), label, BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True) as progress:
+    shared = sys.stdout.isatty()  # or results that are piped would go to the terminal
+    with Progress(*columns, console=console, transient=True, redirect_stdout=shared) as progress:
         task = progress.add_task("starting")
         # A finished task would stop the clock, so the bar always stays just short of full.
         yield lambda stage, done, total: progress.update(

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxmem.data.download import Source
+from jaxmem.data.download import RemoteFile
 from jaxmem.data.episodes import Episode, Question, Task, Turn, read_episodes
 from jaxmem.data.json_records import Record
 from jaxmem.data.retrieval import Index
 from jaxmem.errors import InputError, require, require_positive
 
-SOURCE = Source("http://curtis.ml.cmu.edu/datasets/hotpot/hotpot_dev_distractor_v1.json")
 _JOINTLY = "Give the answers in order, with semicolons between them: "
 
 
@@ -32,6 +31,12 @@ class Search:
         require(
             not self.guided or self.turns >= self.objectives,
             f"turns ({self.turns}) must be at least objectives, so that each question has one.",
+        )
+
+    @property
+    def source(self) -> RemoteFile:
+        return RemoteFile.on_hub(
+            "hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet"
         )
 
 
@@ -68,7 +73,7 @@ class _Found:
 
 def read_search(path: Path, settings: Search) -> list[Episode]:
     """Joins consecutive questions into tasks. Those that are left over make none."""
-    singles, size = read_episodes(path, SOURCE.name, _single), settings.objectives
+    singles, size = read_episodes(path, "HotpotQA", _single), settings.objectives
     require(len(singles) >= size, f"{path} has fewer questions than one task's {size}.")
     tool = SearchTool((turn for single in singles for turn in single.turns), settings.hits)
     groups = (singles[first : first + size] for first in range(0, len(singles) - size + 1, size))

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from jaxmem.data.download import Source
+from jaxmem.data.download import RemoteFile
 from jaxmem.data.episodes import Episode, Question, Turn, require_unique
 from jaxmem.data.files import checksum
 from jaxmem.data.json_records import Record, read_records
 from jaxmem.errors import require, require_positive
 
-SOURCE = Source(
+SOURCE = RemoteFile(
     "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v1.1.json",
     "95aa6a52d5d6a735563366753ca50492a658031da74f301ac5238b03966972c9",
 )

@@ -4,13 +4,11 @@ import unicodedata
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import pairwise
+from typing import Any
 
 import regex
-from nltk.stem import PorterStemmer
 
 from jaxmem.data.dates import parse_day, spell
-
-stem = lru_cache(maxsize=100_000)(PorterStemmer().stem)
 
 # Korean has spaces, but joins particles to its words.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -23,6 +21,18 @@ _IN_PARTS = regex.compile(r"\b(?:[A-Za-z]+-[A-Za-z]+|\d{3,}(?:[ -]\d{3,})+)\b")
 _ISO_DATE = regex.compile(r"\b\d{4}-\d\d-\d\d\b")
 _NAMES = {"will": "Will", "don": "Don", "it": "IT", "us": "US"}  # in a query with no capitals
 _ASKING = {"who", "what", "which", "where", "when", "how", "why", "is", "does", "do", "did", "the"}
+
+
+@cache
+def _stemmer() -> Any:
+    from nltk.stem import PorterStemmer  # it takes over a second to import
+
+    return PorterStemmer()
+
+
+@lru_cache(maxsize=100_000)
+def stem(word: str) -> str:
+    return _stemmer().stem(word)
 
 
 @cache
@@ -65,7 +75,7 @@ def terms(text: str) -> list[str]:
     return [term for word in _WORD.finditer(text) for term in _of_word(word)] + _joined(text)
 
 
-def query_terms(query: str) -> list[str]:
+def query_terms(query: str, *, joined: bool = True) -> list[str]:
     """A stop word counts only as a name: by its capitals or its 's, or if it stands alone."""
     found, names, text = list[str](), list[str](), _plain(query)
     for word in _WORD.finditer(text):
@@ -79,4 +89,4 @@ def query_terms(query: str) -> list[str]:
                 found.append(word[0].title() if owns and word[0].islower() else word[0])
             elif text.islower() and folded in _NAMES:
                 found.append(_NAMES[folded])
-    return found + _joined(text) or names
+    return found + _joined(text) * joined or names

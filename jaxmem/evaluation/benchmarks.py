@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from jaxmem.data import clbench, gsm8k, locomo, longmemeval, personal, recall, search, squad, zsre
-from jaxmem.data.download import Source, fetch
+from jaxmem.data.download import RemoteFile, fetch
 from jaxmem.data.episodes import Episode, Question, require_unique
 from jaxmem.data.own_episodes import read_own_episodes
 from jaxmem.data.progress import Report, silent
@@ -65,7 +65,7 @@ class Benchmark:
     """Its defaults."""
     context_spans: int = 0
     """The size of a write, unless the settings give one."""
-    source: Callable[[Settings], Source] | None = None
+    source: Callable[[Settings], RemoteFile] | None = None
     export: exports.Export | None = None
     caveat: str = ""
     """Shown beside its scores."""
@@ -162,7 +162,7 @@ _BENCHMARKS = (
         metrics.search_f1,
         metrics.search_exact_match,
         listed=True,
-        source=lambda _: search.SOURCE,
+        source=lambda settings: settings.search.source,
         caveat="The tool searches the file's own paragraphs, which is far easier than Wikipedia.",
     ),
     Benchmark(

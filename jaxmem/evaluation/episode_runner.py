@@ -175,7 +175,7 @@ class EpisodeRunner:
             return None
         name = digest(
             (_EXTRACTION_FORMAT, __version__),
-            (self.fingerprint, self.model.embedding[...].dtype.name, jax.devices()[0].device_kind),
+            (self.fingerprint, self.model.dtype_name, jax.devices()[0].device_kind),
             (describe_reading(reading)["extraction"], describe(agent.prompts.extract)),
             (reading.shape.span_tokens, reading.shape.join_turns, describe(reading.environment)),
             jax.random.key_data(job.key).tolist() if extraction.sampler.temperature else None,

@@ -29,6 +29,7 @@ from jaxmem.models.checkpoint import load_config, resolve_dtype
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.params import require_fit
 from jaxmem_kernels import projection
 
 _SAMPLE = 5  # episodes
@@ -124,7 +125,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
     scale, agents, total = len(episodes) / len(sample), {}, 0.0
     extracted = set()
     for spec in plan.fitted_specs(config, dtype.itemsize):
-        agent = spec.agent
+        require_fit(agent := spec.agent, config)
         reading, seconds, most = agent.reading, 0.0, 1
         for episode in sample:
             inputs = inputs_for(spec, episode)
@@ -147,7 +148,8 @@ def estimate(plan: Plan) -> dict[str, Any]:
                 extracted.add(work)
         agents[spec.label] = {
             "seconds": seconds,
-            "peak_memory_bytes": peak_bytes(agent, config, dtype.itemsize, most),
+            "peak_memory_bytes": peak_bytes(agent, config, dtype.itemsize, most)
+            - plan.saved_bytes(config, dtype.itemsize),
             "batches": batches_of(agent)._asdict(),
         }
     return {

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
 from jaxmem.data import longmemeval
-from jaxmem.data.endpoint import Endpoint, EndpointError
+from jaxmem.data.endpoint import CutOffError, Endpoint, EndpointError, without_thinking
 from jaxmem.data.episodes import Question
 from jaxmem.data.files import digest, read_json, write_text
 from jaxmem.errors import InputError, require
@@ -65,13 +65,11 @@ def rubric_checks(prediction: str, question: Question) -> list[str]:
 
 
 def _remote_verdict(endpoint: Endpoint, text: str) -> bool:
-    """A reply with no verdict may have been cut off, so the next may be twice as long."""
-    for attempt in range(endpoint.retries + 1):
-        reply = endpoint.complete(text, endpoint.max_tokens * 2**attempt)
-        said = reply.rpartition("</think>")[2].partition("<think>")[0].strip().lower()
-        found = {word for pattern in _VERDICTS for word in pattern.findall(said)}
-        if len(found) == 1:
-            return "yes" in found
+    reply = endpoint.complete(text)
+    said = without_thinking(reply).strip().lower()
+    found = {word for pattern in _VERDICTS for word in pattern.findall(said)}
+    if len(found) == 1:
+        return "yes" in found
     raise EndpointError(f"The judge said neither yes nor no, but {reply[:80]!r}.")
 
 
@@ -103,7 +101,8 @@ def require_usable(endpoint: Endpoint, role: str = "judge") -> None:
     """Tests the model, so that a wrong name or key fails before hours of reading."""
     if endpoint.url:
         try:
-            endpoint.complete("Reply with yes.", endpoint.max_tokens)
+            with suppress(CutOffError):
+                endpoint.complete("Reply with yes.")
         except EndpointError as error:
             raise InputError(f"The {role} cannot be used. {error}") from error
     elif endpoint.model:

@@ -25,10 +25,11 @@ from jaxmem.evaluation.rows import inputs_for, marked_row
 from jaxmem.evaluation.scoring import Row, scored_row
 from jaxmem.evaluation.settings import dialogue_plugin
 from jaxmem.evaluation.sizes import batches_of, with_batches
-from jaxmem.models.checkpoint import load_model
+from jaxmem.models.checkpoint import load_config, load_model
 from jaxmem.models.mesh import local, make_mesh
 from jaxmem.models.processes import from_all, from_leader, leads
 from jaxmem.models.tokenizer import load_tokenizer
+from jaxmem.rollout.params import require_fit
 
 Part = dict[str, Any]
 """Its predictions, and its costs or its `error`."""
@@ -69,6 +70,9 @@ def _run(
     report("loading the model", 0, 1)
     readings, dialogues = scratch / "readings", None
     mesh, tokenizer = local(make_mesh(plan.settings.mesh)), load_tokenizer(plan.model)
+    config = load_config(plan.model)
+    for spec in plan.specs:
+        require_fit(spec.agent, config)
     model = load_model(plan.model, plan.settings.dtype, mesh=mesh)
     runner = EpisodeRunner(
         model, tokenizer, fingerprint, plan.request.seed, plan.settings.extractor

@@ -23,7 +23,7 @@ from jaxmem.evaluation.episode_runner import shares_pairs
 from jaxmem.evaluation.experiment import settings_for
 from jaxmem.evaluation.resources import memory_limit
 from jaxmem.evaluation.settings import Settings
-from jaxmem.evaluation.sizes import fitted, layer_weights, with_batches
+from jaxmem.evaluation.sizes import fitted, layer_weights, projection_weights, with_batches
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.mesh import MESH_KEYS, rows_of
 from jaxmem.models.processes import connect
@@ -57,13 +57,19 @@ class Plan:
     def sound_episodes(self) -> list[Episode]:
         return [episode for episode in self.episodes if not episode.error]
 
+    def saved_bytes(self, config: DecoderConfig, itemsize: int) -> int:
+        """By weights in int8."""
+        return projection_weights(config) * (itemsize - 1) * (self.settings.dtype == "int8")
+
     def fitted_specs(
         self, config: DecoderConfig, itemsize: int, mesh: Mesh | None = None
     ) -> list[AgentSpec]:
         """With batches that the devices can hold, and that the episodes can fill."""
         rows, limit = rows_of(mesh), memory_limit()
+        itemsize_held = 1 if self.settings.dtype == "int8" else itemsize
+        limit += self.saved_bytes(config, itemsize)
         if mesh:  # the other devices of a row hold their parts of θ₀
-            limit += int(layer_weights(config) * itemsize * (1 - rows / mesh.size))
+            limit += int(layer_weights(config) * itemsize_held * (1 - rows / mesh.size))
 
         def fit(spec: AgentSpec) -> AgentSpec:
             agent, episodes = spec.agent, self.sound_episodes

@@ -17,9 +17,13 @@ _RUNTIME_BYTES = 1.5e9  # Python, the compiler and its programs
 _USABLE = 0.85
 
 
-def layer_weights(config: DecoderConfig) -> int:
+def projection_weights(config: DecoderConfig) -> int:
     names = (name for layer in range(config.layers) for name in projections_of(config, layer))
-    total = sum(math.prod(projection_shape(config, name)) for name in names)
+    return sum(math.prod(projection_shape(config, name)) for name in names)
+
+
+def layer_weights(config: DecoderConfig) -> int:
+    total = projection_weights(config)
     if net := config.delta_net:
         sides = (net.channels(heads) + 2 * len(heads) * net.value_width for heads in net.key_heads)
         total += config.width * sum(sides)

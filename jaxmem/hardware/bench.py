@@ -72,6 +72,7 @@ def bench(
         raise unknown("suite", suite, _SUITES)
     if implementation not in (runnable := ["auto", *candidates()]):
         raise unknown("implementation for this device", implementation, runnable)
+    require(settings.dtype != "int8", "bench measures float32 and bfloat16, and not int8.")
     require(repeats > 0, "repeats must be 1 or more.")
     require(not (tune and suite in _OF_MODELS), "Only the suites `kernels` and `delta` can tune.")
     if plot is not None:

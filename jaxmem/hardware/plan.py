@@ -62,6 +62,7 @@ def plan(
     require((topology is None) != (device is None), "Give either --topology or --device.")
     require(config.objective == "grpo", f"plan is for grpo, and not for {config.objective}.")
     require(bool(config.learn.rates), "Nothing to train. Give a rate under learn, as learn.model.")
+    require(config.dtype != "int8", "plan is for float32 and bfloat16, and not for int8.")
     require(writes > 0, "--writes must be 1 or more.")
     kind = (topology or device or "").partition(":")[0].lower()
     if kind not in _GIGABYTES and not (topology and kind == "cpu"):

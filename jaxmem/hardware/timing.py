@@ -37,8 +37,7 @@ class Timing(NamedTuple):
 
 
 def multiplies_exactly(dtype: DTypeLike) -> bool:
-    """An accelerator rounds float32's products too, unless it is told not to."""
-    return jax.default_backend() == "cpu" and np.dtype(dtype) == np.float32
+    return np.dtype(dtype) == np.float32
 
 
 def clocked(run: Callable[[], Any]) -> tuple[Any, float]:

@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmem.batching import take
+from jaxmem.memory.factorisations import dot
 from jaxmem.memory.gate import Encoder, gates, overlaps, question_keys, without_mark
-from jaxmem.memory.rows import CONTEXT, Rows
+from jaxmem.memory.rows import CONTEXT
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Delta
 from jaxmem.models.slots import OpenSlots
@@ -32,8 +33,7 @@ class Slots(NamedTuple):
     bags: Int[Array, "slots BAG"]
     """The sparse keys: token ids plus 1, sorted."""
     question_hashes: UInt32[Array, "slots 2"]
-    content_hashes: UInt32[Array, "slots 2"]
-    """The two tell which slot to replace or remove. No read uses them."""
+    """They tell which slot a write replaces."""
 
     @property
     def used(self) -> Bool[Array, "slots"]:
@@ -64,14 +64,10 @@ class Bank(NamedTuple):
     overlap: Float[Array, ""]
 
 
-def _contexts(rows: Rows) -> Tokens:
-    return Tokens.empty(len(rows.targets), 0) if rows.contexts is None else rows.contexts
-
-
-def bags(rows: Rows) -> Int[Array, "rows BAG"]:
+def bags(questions: Tokens, contexts: Tokens | None) -> Int[Array, "rows BAG"]:
     """The tokens of each row's question, and as many of its context's last as then fit."""
-    newest_first = jax.tree.map(lambda x: x[:, ::-1], _contexts(rows))
-    ids, mask = join(rows.questions, newest_first, Tokens.empty(BAG)).where(rows.real).pack(BAG)
+    newest_first = [] if contexts is None else [jax.tree.map(lambda x: x[:, ::-1], contexts)]
+    ids, mask = join(questions, *newest_first, Tokens.empty(BAG)).pack(BAG)
     return jnp.sort((ids + 1) * mask)
 
 
@@ -85,13 +81,6 @@ def _hashed(tokens: Tokens) -> UInt32[Array, "rows 2"]:
 
 def question_hashes(encoder: Encoder, questions: Tokens) -> UInt32[Array, "rows 2"]:
     return _hashed(without_mark(questions, encoder.mark))
-
-
-def hashes(encoder: Encoder, rows: Rows) -> tuple[UInt32[Array, "rows 2"], UInt32[Array, "rows 2"]]:
-    """Of each row's question, and of its answer and context."""
-    answers = Tokens(rows.tokens.ids, rows.tokens.mask & rows.targets)
-    contents = join(answers, _contexts(rows)).where(rows.real)
-    return question_hashes(encoder, rows.questions), _hashed(contents)
 
 
 def _kept(table: Table, keep: Array) -> Table:
@@ -160,21 +149,30 @@ def open_gate(model: Decoder, fast_weights: Bank | Delta, questions: Tokens | No
     """
     if not isinstance(fast_weights, Bank):
         return fast_weights
-    return {} if questions is None else _open(model, fast_weights, questions)
+    return (
+        {}
+        if questions is None
+        else open_slots(fast_weights, slot_scores(model, fast_weights, questions))
+    )
 
 
 @jax.jit
-def slot_scores(model: Decoder, bank: Bank, questions: Tokens) -> Float[Array, "rows slots"]:
+def key_scores(
+    bank: Bank, questions: Tokens, keys: Float[Array, "rows key"]
+) -> Float[Array, "rows slots"]:
     """How near each slot is to each question, up to 1. It is −1 where either is empty."""
-    cosines = question_keys(model, bank.encoder, questions) @ bank.slots.keys.T
     shared = overlaps(bank.encoder, questions, bank.slots.bags)
-    scores = (1 - bank.overlap) * cosines + bank.overlap * shared
+    scores = (1 - bank.overlap) * dot(keys, bank.slots.keys.T) + bank.overlap * shared
     return jnp.where(bank.slots.used & (questions.length > 0)[:, None], scores, -1)
 
 
 @jax.jit
-def _open(model: Decoder, bank: Bank, questions: Tokens) -> OpenSlots:
-    scores = slot_scores(model, bank, questions)
+def slot_scores(model: Decoder, bank: Bank, questions: Tokens) -> Float[Array, "rows slots"]:
+    return key_scores(bank, questions, question_keys(model, bank.encoder, questions))
+
+
+@jax.jit
+def open_slots(bank: Bank, scores: Float[Array, "rows slots"]) -> OpenSlots:
     of_slots = gates(scores, bank.threshold, bank.sharpness)
     of_entries = of_slots[:, bank.entries.owners - 1] * bank.entries.used
     opened, places = jax.lax.top_k(of_entries, min(LONGEST_ANSWER, of_entries.shape[1]))

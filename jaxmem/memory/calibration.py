@@ -1,7 +1,7 @@
 """Statistics of the keys of ordinary text, at the projections that a rule writes to."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxmem.batching import take
+from jaxmem.batching import in_batches, take
 from jaxmem.memory.factorisations import cholesky, dot
 from jaxmem.memory.objective import run_prefix, run_tail, run_trunk, split_model
 from jaxmem.memory.rows import Batch, WriteBatch, pack_rows
@@ -21,6 +21,7 @@ from jaxmem.tokens import Tokens
 
 PROMPT_WEIGHT = 0.25  # so that the few keys that predict answers are about half of C
 _TOKEN_DAMPING = 0.1
+_HEAD_BLOCK = 4096  # rows
 _LINE = 256  # tokens that go through the model at once
 
 
@@ -58,11 +59,35 @@ def damped_solve(matrix: Float[Array, "n n"], right: Array, damping: float) -> A
 
 
 @jax.jit
-def token_statistics(model: Decoder) -> tuple[Float[Array, "width"], Float[Array, "width width"]]:
-    """The mean of the head's rows, and the inverse of their covariance."""
-    head, dtype = model.readout(jnp.arange(model.config.vocab_size)), model.memory_dtype
-    mean, covariance = moments(head, jnp.ones(len(head), dtype))
-    return mean, damped_solve(covariance, jnp.eye(len(mean), dtype=dtype), _TOKEN_DAMPING)
+def token_statistics(
+    model: Decoder, gain: Float[Array, "width"] | float = 1.0
+) -> tuple[Float[Array, "width"], Float[Array, "width width"]]:
+    """The mean of the head's rows times `gain`, and the inverse of their covariance.
+
+    The head is read a block at a time: a large model's is gigabytes.
+    """
+    size, width, dtype = model.config.vocab_size, model.config.width, model.memory_dtype
+    blocks = in_batches((jnp.arange(size), jnp.ones((size, 1), dtype)), min(size, _HEAD_BLOCK))
+
+    def mean_of(total: Callable[[Array], Array], centre: Array) -> Array:
+        def add(sums: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            ids, real = block
+            return sums + total((model.readout(ids) * gain - centre) * real), None
+
+        return jax.lax.scan(add, total(jnp.zeros((1, width), dtype)), blocks)[0] / size
+
+    mean = mean_of(lambda rows: rows.sum(0), jnp.zeros(width, dtype))
+    covariance = mean_of(lambda rows: dot(rows.T, rows), mean)
+    return mean, damped_solve(covariance, jnp.eye(width, dtype=dtype), _TOKEN_DAMPING)
+
+
+def output_gain(model: Decoder, down: Site, keys: Float[Array, "rows inputs"]) -> Array | float:
+    """How far the residual stream moves for a unit of the MLP's output, at ordinary `keys`."""
+    scale, norm = model.config.residual_scale, model.layer(down.layer).mlp_output_norm
+    if norm is None:
+        return scale
+    lengths = jnp.linalg.norm(dot(keys, model.weight(down)), axis=1)
+    return scale * jnp.linalg.norm(norm.gain.astype(keys.dtype)) / lengths.mean()
 
 
 def scatter(keys: Float[Array, "rows f"], groups: Int[Array, "rows"]) -> Float[Array, "f f"]:

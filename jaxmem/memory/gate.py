@@ -90,7 +90,8 @@ def question_views(
 def question_keys(model: Decoder, encoder: Encoder, questions: Tokens) -> Float[Array, "rows key"]:
     """Of length 1, so that a product of two is the weighted mean of the views' cosines."""
     views = question_views(model, questions, encoder.token_weights, encoder.mark)
-    white = jnp.einsum("rvd,vde->rve", views - encoder.means, encoder.whitenings)
+    centred = views - encoder.means
+    white = jnp.einsum("rvd,vde->rve", centred, encoder.whitenings, precision="highest")
     shares = jnp.sqrt(jnp.array(VIEW_SHARES, white.dtype))[:, None]
     return rearrange(unit(white) * shares, "r v e -> r (v e)") * (questions.length > 0)[:, None]
 
@@ -138,7 +139,7 @@ def overlaps(
         usual = _RARE / encoder.token_weights[question.ids] - _RARE
         frequencies = (found.sum(1) + _PRIOR * usual + 0.5) / (count + _PRIOR + 1)
         weights = -jnp.log(frequencies) * question.mask
-        return weights @ found / jnp.maximum(weights.sum(), 1e-6)
+        return (weights[:, None] * found).sum(0) / jnp.maximum(weights.sum(), 1e-6)
 
     return jax.lax.map(of, without_mark(questions, encoder.mark))
 

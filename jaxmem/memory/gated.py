@@ -18,8 +18,9 @@ from jaxmem.batching import run_if, take
 from jaxmem.data.arrays import load_arrays
 from jaxmem.data.bundled import GATE
 from jaxmem.errors import require, require_positive
-from jaxmem.memory.bank import BAG, LONGEST_ANSWER, Bank, Entries, Slots, add, bags, hashes
+from jaxmem.memory.bank import BAG, LONGEST_ANSWER, Bank, Entries, Slots, add, bags, question_hashes
 from jaxmem.memory.calibration import token_statistics
+from jaxmem.memory.factorisations import dot
 from jaxmem.memory.gate import NEAREST, VIEW_SHARES, Encoder, fit_encoder, question_keys
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.rows import Batch, WriteBatch, pack_rows
@@ -83,7 +84,7 @@ def fit_values(
 
     def step(values: Array, _: Array) -> tuple[Array, Array]:
         gradient, cross_entropies = jax.grad(loss, has_aux=True)(values)
-        direction = unit(unrolling.inner(gradient) @ params.token_metric)
+        direction = unit(dot(unrolling.inner(gradient), params.token_metric))
         return values - (length * direction).astype(values.dtype), cross_entropies
 
     values, losses = unrolling.scan(step, jnp.zeros_like(hidden), jnp.arange(steps))
@@ -150,7 +151,7 @@ class Gated:
         width, dtype = model.config.width, model.memory_dtype
         none, size = jnp.zeros((self.slots, 2), jnp.uint32), _TOKENS_PER_SLOT * self.slots
         keys = jnp.zeros((self.slots, len(VIEW_SHARES) * width), dtype)
-        slots = Slots(keys, jnp.zeros((self.slots, BAG), jnp.int32), none, none)
+        slots = Slots(keys, jnp.zeros((self.slots, BAG), jnp.int32), none)
         factor = jnp.zeros((size, width), dtype)
         entries = Entries(factor, factor, jnp.zeros(size, jnp.int32))
         gate = params.encoder, params.threshold, params.sharpness, params.overlap
@@ -169,11 +170,12 @@ class Gated:
             f"The gated rule writes answers of up to {LONGEST_ANSWER * 3 // 4} tokens.",
         )
         bank: Bank = state.fast_weights
-        asked, content = hashes(bank.encoder, rows := lesson.rows.where(lesson.rows.real))
+        rows = lesson.rows.where(lesson.rows.real)
+        asked = question_hashes(bank.encoder, rows.questions)
         newest = ~jnp.triu((asked[:, None] == asked).all(-1), 1).any(1)
         rows = rows.where(newest)
         keys = question_keys(model, bank.encoder, rows.questions)
-        slots = Slots(keys, bags(rows), asked * newest[:, None], content)
+        slots = Slots(keys, bags(rows.questions, rows.contexts), asked * newest[:, None])
 
         size = min(max(_LINE, rows.tokens.width), rows.targets.size)
         lines = pack_rows(lesson.replace(rows=rows), size, max(size // 3, lesson.longest_answer))

@@ -25,6 +25,7 @@ from jaxmem.memory.calibration import (
     damped_solve,
     first_lines,
     moments,
+    output_gain,
     probes,
     scatter,
     token_statistics,
@@ -36,8 +37,10 @@ from jaxmem.memory.objective import Fit, measure_fit, run_prefix, run_tail, run_
 from jaxmem.memory.rows import Batch, WriteBatch, newest_answers, pack_rows
 from jaxmem.memory.rule import MemoryState, WriteStats, sites_of
 from jaxmem.memory.unrolling import Unrolling
+from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
+from jaxmem.models.layers import ACTIVATIONS
 from jaxmem.models.slots import unit
 from jaxmem.settings import NOWHERE, Location
 from jaxmem.tokens import Tokens
@@ -56,7 +59,17 @@ class Mlp(NamedTuple):
 
 
 def last_mlp(model: Decoder) -> Mlp:
-    return Mlp(*sites_of(model, [-1], Mlp._fields))
+    return Mlp(*sites_of(model.config, [-1], Mlp._fields))
+
+
+def _activations(model: Decoder, inputs: Array, gates: Array, ups: Array) -> Array:
+    return ACTIVATIONS[model.config.activation](dot(inputs, gates)) * dot(inputs, ups)
+
+
+def _norm_gain(model: Decoder) -> Float[Array, "width"] | float:
+    """Of any norm of the last MLP's output. The head sees a push through it."""
+    norm = model.layer(model.config.layers - 1).mlp_output_norm
+    return 1.0 if norm is None else norm.gain
 
 
 class MlpStats(NamedTuple):
@@ -227,7 +240,7 @@ def fast_weights(model: Decoder, params: GraftParams, store: GraftState) -> Fast
     A is what each neuron gives on each key, so Z makes up for neighbours that fire too.
     """
     gates, ups = neuron_inputs(params, store)
-    activations = jax.nn.silu(dot(store.keys, gates)) * dot(store.keys, ups) / _SHARPNESS**2
+    activations = _activations(model, store.keys, gates, ups) / _SHARPNESS**2
     used = _halves(store.order > 0).any(0)
     penalty = params.strength * (1 - params.threshold) ** 4  # a key's own activation is (1 − θ)²
     root = cholesky(dot(activations.T, activations) + penalty * jnp.eye(len(used))).inverse
@@ -280,6 +293,9 @@ class Graft:
         require(0 < self.threshold < 1, "threshold must be above 0 and below 1.")
         require(self.rewording >= 0, "rewording must be 0 or more.")
 
+    def sites(self, config: DecoderConfig) -> list[Site]:
+        return sites_of(config, [-1], Mlp._fields)
+
     def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> GraftParams:
         if self.learned:
             return load_params(Path(self.learned), GraftParams, self, model, generic.prefix)
@@ -290,7 +306,10 @@ class Graft:
         inputs = moments(seen.inputs, jnp.maximum(answering, PROMPT_WEIGHT * seen.real))
         wordings = scatter(seen.inputs[opens], generic.rows.sources[seen.opens[opens]])
         features = fit_features(inputs, self.rewording * wordings, self.damping)
-        token_mean, token_metric = token_statistics(model)
+        token_mean, token_metric = token_statistics(model, _norm_gain(model))
+        gate, up, down = last_mlp(model)
+        keys = _activations(model, seen.inputs[opens], model.weight(gate), model.weight(up))
+        push = self.step * seen.output_norms.mean(where=seen.answering)
         return GraftParams(
             features=features,
             length=fit_length(features, constant(inputs), seen.inputs, answering),
@@ -298,7 +317,7 @@ class Graft:
             token_metric=token_metric,
             importance=seen.importance,
             threshold=jnp.asarray(self.threshold, dtype),
-            step_size=self.step * seen.output_norms.mean(where=seen.answering),
+            step_size=push / output_gain(model, down, keys),
             strength=jnp.asarray(self.strength, dtype),
         )
 
@@ -342,7 +361,8 @@ class Graft:
             (fits, lines.targets, lines.weights),
         )
         # Tokens that the model already predicts are written too, or a neighbour would take them.
-        values = unit(dot(model.readout(ids) - params.token_mean, params.token_metric))
+        directions = model.readout(ids) * _norm_gain(model) - params.token_mean
+        values = unit(dot(directions, params.token_metric))
         keys, count = fit.keys[last_mlp(model).gate], real.sum(dtype=jnp.int32)
         new = _where(
             real, GraftState(keys, values * weights[:, None], real.cumsum(dtype=jnp.int32))

@@ -20,13 +20,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import run_or
 from jaxmem.errors import require, require_positive
-from jaxmem.memory.calibration import PROMPT_WEIGHT, calibrate, scatter, whitening
+from jaxmem.memory.calibration import PROMPT_WEIGHT, calibrate, output_gain, scatter, whitening
 from jaxmem.memory.factorisations import cholesky, dot, eigenvectors
 from jaxmem.memory.learned import load_params
 from jaxmem.memory.objective import Split, measure_fit, run_prefix, run_trunk, split_model
 from jaxmem.memory.rows import Batch, WriteBatch, newest_answers, pack_rows
 from jaxmem.memory.rule import MemoryState, WriteStats, sites_of
 from jaxmem.memory.unrolling import Unrolling
+from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import LowRank, Site
 from jaxmem.settings import NOWHERE, Location
@@ -166,15 +167,15 @@ class Ridge:
         require_positive(self, "protection", "damping", "calibration_tokens", "metric_rank")
         require(self.rewording >= 0, "rewording must be 0 or more.")
 
-    def sites(self, model: Decoder) -> list[Site]:
-        top_quarter = range(-max(model.config.layers // 4, 1), 0)
-        return sites_of(model, self.layers or top_quarter, ["down"])
+    def sites(self, config: DecoderConfig) -> list[Site]:
+        top_quarter = range(-max(config.layers // 4, 1), 0)
+        return sites_of(config, self.layers or top_quarter, ["down"])
 
     def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> RidgeParams:
         if self.learned:
             return load_params(Path(self.learned), RidgeParams, self, model, generic.prefix)
         width, dtype = model.config.mlp_width, model.memory_dtype
-        sites = self.sites(model)
+        sites = self.sites(model.config)
         measured = calibrate(model, sites, generic, self.calibration_tokens, PROMPT_WEIGHT)
 
         def unit_whitening(site: Site) -> Array:
@@ -183,11 +184,12 @@ class Ridge:
             w = whitening(moment + self.rewording * wordings, self.damping)
             return w * jax.lax.rsqrt((dot(keys, w) ** 2).sum(1).mean())
 
+        gains = sum(output_gain(model, site, measured.first_keys[site]) for site in sites)
         mixing = jax.random.normal(key, (len(sites), width, self.metric_rank), dtype) * width**-0.5
         return RidgeParams(
             whitening={site: unit_whitening(site) for site in sites},
             strength=jnp.asarray(self.strength, dtype),
-            step_size=self.step * measured.residual_norm / len(sites),
+            step_size=self.step * measured.residual_norm / gains,
             protection=jnp.asarray(self.protection, dtype),
             metric_scale=dict.fromkeys(sites, jnp.ones(width, dtype)),
             metric_a=dict(zip(sites, mixing, strict=True)),

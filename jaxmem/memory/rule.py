@@ -13,6 +13,7 @@ from jaxmem.errors import require
 from jaxmem.memory.bank import Bank, grown
 from jaxmem.memory.rows import WriteBatch
 from jaxmem.memory.unrolling import EXACT, Unrolling
+from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.parts import require_site
@@ -137,9 +138,11 @@ def write(
     return select(finite & (rows > 0), written, state), WriteReport(rows, ~finite, stats)
 
 
-def sites_of(model: Decoder, layers: Sequence[int], projections: Sequence[str]) -> list[Site]:
+def sites_of(
+    config: DecoderConfig, layers: Sequence[int], projections: Sequence[str]
+) -> list[Site]:
     """Negative layers count from the top and, as in a slice, may reach below a shallow model."""
-    depth = model.config.layers
+    depth = config.layers
     indices = sorted({layer + depth * (layer < 0) for layer in layers if layer >= -depth})
     require(
         all(layer < depth for layer in layers),
@@ -148,5 +151,5 @@ def sites_of(model: Decoder, layers: Sequence[int], projections: Sequence[str]) 
     sites = [Site(layer, projection) for layer in indices for projection in projections]
     require(bool(sites), f"A write rule needs a projection, and a layer of this model's {depth}.")
     for site in sites:
-        require_site(model.config, site)
+        require_site(config, site)
     return sites

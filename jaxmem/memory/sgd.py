@@ -18,6 +18,7 @@ from jaxmem.memory.objective import Split, measure_fit, run_prefix, run_trunk, s
 from jaxmem.memory.rows import Batch, WriteBatch, pack_rows
 from jaxmem.memory.rule import MemoryState, WriteStats, sites_of
 from jaxmem.memory.unrolling import Unrolling
+from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
 from jaxmem.models.forward import Cache
@@ -130,6 +131,17 @@ class Sgd:
     def __post_init__(self) -> None:
         require_positive(self, "rank", "learning_rate", "epochs", "batch", "line_tokens")
 
+    def sites(self, config: DecoderConfig) -> list[Site]:
+        """The matrices that Δ changes.
+
+        Args:
+            config: the model's shape.
+
+        Returns:
+            Each of `projections` in each of `layers`.
+        """
+        return sites_of(config, self.layers, self.projections)
+
     def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> SgdParams:
         """Chooses A at each site and sets B₀ = 0, or loads the `learned` parameters.
 
@@ -145,7 +157,7 @@ class Sgd:
             return load_params(Path(self.learned), SgdParams, self, model, generic.prefix)
         dtype = model.memory_dtype
         params = SgdParams({}, {}, jnp.asarray(self.learning_rate, dtype), {})
-        for index, site in enumerate(sites_of(model, self.layers, self.projections)):
+        for index, site in enumerate(self.sites(model.config)):
             weight = model.weight(site).astype(dtype)
             if self.subspace == "svd":
                 a = svd_subspace(weight, self.rank)

@@ -120,8 +120,11 @@ class Adapter:
         return self.alpha / self.rank * moved
 
     def merged(self, model: Decoder, now: Factors, start: Factors) -> Decoder:
-        """The sum is taken in float32, and only then rounded to the model's type."""
-        changes, first = {}, self.first_layer(model)
+        """The sum is taken in float32, and only then rounded to the model's type.
+
+        A matrix in int8 keeps its scales, and becomes floats.
+        """
+        changes, first, dtype = {}, self.first_layer(model), model.embedding[...].dtype
         model = model.cut_at(first)
         for run in (run for run in model.runs if run.layers.start >= first):
             for name in (name for name in now if name in run.params.projections):
@@ -129,12 +132,14 @@ class Adapter:
                 layers = slice(place, place + len(run.layers))
                 linear = run.params.projections[name]
                 change = self.change(*map(linear.part_of, take((now[name], start[name]), layers)))
+                if linear.scale is not None:
+                    change /= linear.scale[...][..., None, :]
                 changes[id(linear.weight)] = change.mT if linear.by_output else change
 
         def changed(param: nnx.Param) -> nnx.Param:
             if (change := changes.get(id(param))) is None:
                 return param
-            return jax.tree.map(lambda w: (w + change.reshape(w.shape)).astype(w.dtype), param)
+            return jax.tree.map(lambda w: (w + change.reshape(w.shape)).astype(dtype), param)
 
         return jax.tree.map(changed, model, is_leaf=lambda x: isinstance(x, nnx.Param))
 
@@ -146,6 +151,13 @@ class Adapter:
             for name, (a, b) in now.items()
             for n, layer in enumerate(self._layers(model, name))
         }
+
+
+def as_fast_weights(model: Decoder, factors: Factors) -> FastWeights:
+    """What `with_factors` adds, as a Δ, which needs no second copy of the weights."""
+    layers, rank = max(b.shape[:2] for _, b in factors.values())
+    unscaled = Adapter(rank=rank, alpha=rank, top_layers=layers)
+    return jax.device_put(unscaled.unmerged(model, jax.device_get(factors)))
 
 
 def with_factors(model: Decoder, factors: Factors) -> Decoder:

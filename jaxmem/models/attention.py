@@ -1,16 +1,18 @@
 """Rotary positions, and grouped-query attention over a shared prefix and each row's own tokens."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from einops import rearrange
+from einops import rearrange, repeat
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import in_batches, take
-from jaxmem.models.config import DecoderConfig
+from jaxmem.models.config import DecoderConfig, LinearScaling
+from jaxmem_kernels.reference import precision_for
 
 QUERY_BLOCK = 256
 """Queries are scored this many at a time, so memory is linear in the length of the context."""
@@ -23,11 +25,20 @@ class KV(NamedTuple):
     values: Float[Array, "*layers rows kv_heads slots head_width"]
 
 
-class Layout(NamedTuple):
-    """The positions and attention masks of one pass, which every layer shares."""
+class Rotation(NamedTuple):
+    """The rotary angles of a pass's tokens."""
 
     cos: Float[Array, "rows 1 time pairs"]
     sin: Float[Array, "rows 1 time pairs"]
+
+
+class Layout(NamedTuple):
+    """The positions and attention masks of one pass, which every layer shares."""
+
+    rotation: Rotation
+    sliding_rotation: Rotation | None
+    positions: Int[Array, "rows slots"]
+    """They count the prefix's tokens too."""
     start: Int[Array, ""] | int
     """The cache slot of the pass's first token."""
     mask: Bool[Array, "rows slots"]
@@ -56,6 +67,8 @@ def rotary_frequencies(config: DecoderConfig) -> np.ndarray:
     frequencies = 1 / (config.rope_theta**exponents).astype(np.float32)
     if (scaling := config.rope_scaling) is None:
         return frequencies
+    if isinstance(scaling, LinearScaling):
+        return frequencies / np.float32(scaling.factor)
     # Pairs that turn often within the original context keep their speed, and the slow ones are
     # slowed by `factor`, with a linear blend between.
     turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
@@ -63,40 +76,80 @@ def rotary_frequencies(config: DecoderConfig) -> np.ndarray:
     return (frequencies * (kept + (1 - kept) / scaling.factor)).astype(np.float32)
 
 
-def rotate(x: Float[Array, "rows heads time head_width"], layout: Layout) -> Array:
-    half = layout.cos.shape[-1]
+def make_layout(
+    config: DecoderConfig,
+    mask: Bool[Array, "rows slots"],
+    start: Int[Array, ""] | int,
+    time: int,
+    prefix_mask: Array | None = None,
+    segments: Array | None = None,
+) -> Layout:
+    """For a pass over the `time` slots from `start` on."""
+    positions = positions_in(mask, segments) + (0 if prefix_mask is None else prefix_mask.sum())
+    new = jax.lax.dynamic_slice_in_dim(positions, start, time, 1).astype(jnp.float32)
+
+    def rotation(config: DecoderConfig) -> Rotation:
+        angles = new[:, None, :, None] * rotary_frequencies(config)
+        return Rotation(jnp.cos(angles), jnp.sin(angles))
+
+    local = None
+    if config.sliding:
+        local = rotation(replace(config, rope_theta=config.sliding.rope_theta, rope_scaling=None))
+    return Layout(rotation(config), local, positions, start, mask, prefix_mask, segments)
+
+
+def rotate(x: Float[Array, "rows heads time head_width"], rotation: Rotation) -> Array:
+    (cos, sin), half = rotation, rotation.cos.shape[-1]
     first, second, still = jnp.split(x, [half, 2 * half], axis=-1)
-    turned = [first * layout.cos - second * layout.sin, second * layout.cos + first * layout.sin]
+    turned = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate([*turned, still], axis=-1).astype(x.dtype)
 
 
 def attend(
-    queries: Float[Array, "rows heads time head_width"], own: KV, prefix: KV | None, layout: Layout
+    queries: Float[Array, "rows heads time head_width"],
+    own: KV,
+    prefix: KV | None,
+    layout: Layout,
+    window: int | None = None,
 ) -> Float[Array, "rows heads time head_width"]:
-    """Causal attention. All rows read the one copy of `prefix`, which comes before their own."""
+    """Causal attention of scaled queries, to the last `window` tokens or to all.
+
+    All rows read the one copy of `prefix`, which comes before their own.
+    """
     time = queries.shape[2]
     grouped = rearrange(queries, "r (h g) t d -> t r h g d", h=own.keys.shape[1])
     slots = layout.start + jnp.arange(time)
     if time <= QUERY_BLOCK:
-        mixed = _attend_block(grouped, slots, own, prefix, layout)
+        mixed = _attend_block(grouped, slots, own, prefix, layout, window)
     else:
         # Without the checkpoint a backward pass would keep every block's scores. Without the
         # barrier it would keep every block's mask, which a scan over layers hoists as a constant.
         grouped, slots = jax.lax.optimization_barrier((grouped, slots))
-        block = jax.checkpoint(lambda x: _attend_block(x[0], x[1], own, prefix, layout))
+        block = jax.checkpoint(lambda x: _attend_block(x[0], x[1], own, prefix, layout, window))
         blocks = jax.lax.map(block, in_batches((grouped, slots), QUERY_BLOCK))
         mixed = rearrange(blocks, "blocks t ... -> (blocks t) ...")[:time]
     return rearrange(mixed, "t r h g d -> r (h g) t d")
 
 
 def _attend_block(
-    queries: Array, slots: Int[Array, "time"], own: KV, prefix: KV | None, layout: Layout
+    queries: Array,
+    slots: Int[Array, "time"],
+    own: KV,
+    prefix: KV | None,
+    layout: Layout,
+    window: int | None,
 ) -> Array:
     """Axes: t queries, r rows, h key-value heads, g queries per such head, s keys, d width."""
     time, rows, _, group, _ = queries.shape
+
+    def distances(positions: Int[Array, "#rows keys"]) -> Int[Array, "rows time keys"]:
+        return layout.positions[:, slots, None] - positions[:, None]
+
     visible = layout.mask[:, None] & (jnp.arange(layout.mask.shape[1]) <= slots[:, None])
     if layout.segments is not None:
         visible &= layout.segments[:, slots, None] == layout.segments[:, None]
+    if window:
+        visible &= distances(layout.positions) < window
     by_row = rearrange(queries, "t r h g d -> r h (t g) d")
     mixed, log_total = (
         rearrange(x, "r h (t g) d -> t r h g d", t=time)
@@ -106,10 +159,14 @@ def _attend_block(
         return mixed
 
     # Each set of keys has a softmax of its own, and the two are blended by their totals.
+    visible = layout.prefix_mask[0]
+    if window:
+        near = distances(positions_in(layout.prefix_mask, None)) < window
+        visible &= repeat(near, "r t s -> (t r g) s", g=group)
     together = rearrange(queries, "t r h g d -> h (t r g) d")
     shared, log_shared = (
         rearrange(x, "h (t r g) d -> t r h g d", t=time, r=rows)
-        for x in _softmax_mix(together, take(prefix, 0), layout.prefix_mask[0])
+        for x in _softmax_mix(together, take(prefix, 0), visible)
     )
     return mixed + jax.nn.sigmoid(log_shared - log_total) * (shared - mixed)
 
@@ -118,12 +175,15 @@ def _softmax_mix(
     queries: Float[Array, "*batch q d"], kv: KV, visible: Array
 ) -> tuple[Float[Array, "*batch q d"], Float[Array, "*batch q 1"]]:
     """The values mixed by a softmax of the scores, and the logarithm of that softmax's total."""
-    product = partial(jnp.einsum, preferred_element_type=queries.dtype)
-    scaled = (queries * queries.shape[-1] ** -0.5).astype(kv.keys.dtype)
+    stored = kv.keys.dtype
+    product = partial(
+        jnp.einsum, precision=precision_for(stored), preferred_element_type=queries.dtype
+    )
     # A finite floor, not -inf: a row of padding sees nothing, and must not become NaN.
-    scores = jnp.where(visible, product("...qd,...sd->...qs", scaled, kv.keys), -1e30)
+    scores = product("...qd,...sd->...qs", queries.astype(stored), kv.keys)
+    scores = jnp.where(visible, scores, -1e30)
     top = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-1e30))
     weights = jnp.exp(scores - top)
     total = jnp.maximum(weights.sum(-1, keepdims=True), 1e-30)
-    mixed = product("...qs,...sd->...qd", weights.astype(kv.values.dtype), kv.values)
+    mixed = product("...qs,...sd->...qd", weights.astype(stored), kv.values)
     return mixed / total, top + jnp.log(total)

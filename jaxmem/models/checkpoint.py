@@ -1,8 +1,9 @@
 """Loading Hugging Face safetensors checkpoints."""
 
+import re
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,15 @@ from jaxmem.errors import InputError, require, unknown
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.parts import PROJECTIONS
+from jaxmem.models.int8 import quantise
+from jaxmem.models.parts import PROJECTIONS, Source
 from jaxmem.models.sharding import placed, spec_for
 from jaxmem.models.stored import from_stored
 
-_DTYPES = ("float32", "bfloat16")
+DtypeName = Literal["auto", "float32", "bfloat16", "int8"]
+_TEXT_MODEL = re.compile(r"^model\.language_model\.|^language_model\.(model\.|(?=lm_head))")
+# Qwen3.5 and Gemma 3 keep a model for images beside the one for text. Qwen may add a draft model.
+_OTHER_MODELS = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
 _STORED_TYPES = ("F64", "F32", "F16", "BF16")
 
 
@@ -34,11 +39,12 @@ def load_model(
     mesh: Mesh | None = None,
     master: bool = False,
 ) -> Decoder:
-    """Loads a Llama or Qwen checkpoint.
+    """Loads a checkpoint of Llama, SmolLM3, Granite 4, OLMo 2, Gemma 3 or Qwen.
 
     Args:
         model: a Hugging Face id or a checkpoint folder.
         dtype: float32 or bfloat16. The default is float32 on a CPU and bfloat16 elsewhere.
+            int8 quantises the projections, and computes in the default.
         scan_layers: see `Decoder`. The default is to scan everywhere but on a CPU.
         mesh: shard the weights over its `model` axis. Only each device's own shard is read.
         master: shard them over `data` too.
@@ -49,26 +55,28 @@ def load_model(
     Raises:
         InputError: naming the unsupported setting, or the missing or misshapen tensor.
     """
-    on_cpu, dtype = jax.default_backend() == "cpu", resolve_dtype(dtype)
+    in_int8, dtype = _name(dtype) == "int8", resolve_dtype(dtype)
     config = load_config(model)  # first, so that a refusal costs no download
     folder = checkpoint_folder(model, weights=True)
-    # Qwen3.5 keeps its text model beside one for images, and both hybrids may add a draft model.
-    unread = {
-        name.replace("model.language_model.", "model."): (path, name)
+    files = {
+        _TEXT_MODEL.sub(lambda found: "model." * (found[1] != ""), name): (path, name)
         for name, path in _tensor_files(folder).items()
-        if not (config.delta_net and name.startswith(("model.visual.", "mtp.")))
+        if not _OTHER_MODELS.match(name)
     }
+    unread = dict(files)
 
-    def source(tensor: str, shape: tuple[int, ...]) -> Array:
-        require(tensor in unread, f"The checkpoint in {folder} lacks the tensor {tensor}.")
-        read = partial(_read_tensor, *unread.pop(tensor), shape)
+    def stored(tensor: str, shape: tuple[int, ...]) -> Array:
+        require(tensor in files, f"The checkpoint in {folder} lacks the tensor {tensor}.")
+        unread.pop(tensor, None)
+        read = partial(_read_tensor, *files[tensor], shape)
         if mesh is None:
-            return jnp.asarray(read(())).astype(dtype)
+            return _converted(read(()), dtype)
         spec = spec_for(_logical_axes(tensor), config, mesh, master=master)
         return jax.make_array_from_callback(shape, NamedSharding(mesh, spec), read).astype(dtype)
 
-    scan_layers = not on_cpu if scan_layers is None else scan_layers
-    decoder = Decoder(config, from_stored(config, source), scan_layers=scan_layers)
+    source = from_stored(config, stored)
+    scan_layers = jax.default_backend() != "cpu" if scan_layers is None else scan_layers
+    decoder = Decoder(config, _in_int8(source) if in_int8 else source, scan_layers=scan_layers)
     # Some exporters also save the rotary table, or a copy of a tied head.
     for tensor in unread:
         require(
@@ -78,6 +86,26 @@ def load_model(
     return placed(decoder, mesh, master=master)
 
 
+def _in_int8(floats: Source) -> Source:
+    """Quantises each projection as it is read, so that no more than one is held as floats."""
+    scales: dict[str, Array] = {}
+    projections = tuple(f".{place.checkpoint_name}.weight" for place in PROJECTIONS.values())
+
+    def source(name: str, shape: tuple[int, ...]) -> Array:
+        if name.endswith(projections):
+            q, scales[f"{name}_scale"] = jax.block_until_ready(quantise(floats(name, shape)))
+            return q
+        return scales.pop(name) if name in scales else floats(name, shape)
+
+    return source
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _converted(stored: np.ndarray, dtype: jnp.dtype) -> Array:
+    """In one call, which spares a copy on the device in the stored type."""
+    return jnp.asarray(stored, dtype)
+
+
 def _logical_axes(tensor: str) -> tuple[str | None, ...]:
     for path, inputs, outputs in PROJECTIONS.values():
         if f".{path}." in tensor:
@@ -85,12 +113,16 @@ def _logical_axes(tensor: str) -> tuple[str | None, ...]:
     return ("vocab", "embed") if tensor.endswith(("embed_tokens.weight", "lm_head.weight")) else ()
 
 
+def _name(dtype: DTypeLike) -> str:
+    return dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+
+
 def resolve_dtype(dtype: DTypeLike) -> jnp.dtype:
-    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-    if name == "auto":
+    """The type that products are computed in."""
+    if (name := _name(dtype)) not in get_args(DtypeName):
+        raise unknown("dtype", name, get_args(DtypeName))
+    if name in ("auto", "int8"):
         name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    if name not in _DTYPES:
-        raise unknown("dtype", name, _DTYPES)
     return jnp.dtype(name)
 
 

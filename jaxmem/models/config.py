@@ -1,6 +1,7 @@
 """The shape of a decoder."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,22 @@ class Llama3Scaling:
     low_freq_factor: float
     high_freq_factor: float
     original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    """Every rotary frequency is divided by `factor`."""
+
+    factor: float
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """Layers that attend to the last `size` tokens alone, with rotary frequencies of their own."""
+
+    size: int
+    rope_theta: float
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -64,7 +81,7 @@ class DecoderConfig:
     max_positions: int = 8192
     norm_epsilon: float = 1e-6
     rope_theta: float = 10_000.0
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: Llama3Scaling | LinearScaling | None = None
     tied_head: bool = True
     qk_norm: bool = False
     biased: tuple[str, ...] = ()
@@ -76,6 +93,24 @@ class DecoderConfig:
     """A norm stores its gain less 1."""
     delta_net: DeltaNetConfig | None = None
     experts: ExpertsConfig | None = None
+    activation: Literal["silu", "gelu"] = "silu"
+    input_norms: bool = True
+    """Normalise what goes into attention and the MLP."""
+    output_norms: bool = False
+    """Normalise what they add to the residual stream."""
+    qk_norm_across_heads: bool = False
+    """`qk_norm` takes all heads as one vector."""
+    unrotated_layers: tuple[int, ...] = ()
+    """Their attention has no rotary positions."""
+    sliding: SlidingWindow | None = None
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    """Of the scores. None is 1 / √head_width."""
+    residual_scale: float = 1.0
+    """Of what attention and the MLP add."""
+    logit_scale: float = 1.0
+    fused_mlp: bool = False
+    """The checkpoint stores `gate` and `up` as one matrix, as Granite 4 does."""
 
     @property
     def half(self) -> int:
@@ -88,3 +123,12 @@ class DecoderConfig:
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
+
+    def window(self, layer: int) -> int | None:
+        """None if the layer attends to all earlier tokens."""
+        return self.sliding.size if self.sliding and layer in self.sliding.layers else None
+
+    def kind(self, layer: int) -> object:
+        """Equal for layers that differ only in their weights."""
+        rotated = layer not in self.unrotated_layers
+        return self.key_heads(layer), self.has_experts(layer), self.window(layer), rotated

@@ -4,6 +4,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxmem.models.fast_weights import Site
 from jaxmem.models.layers import Layer
 from jaxmem.models.mesh import MODEL
 from jaxmem.models.parts import RMSNorm, Source, require_site, weights_first
+from jaxmem_kernels.reference import precision_for
 
 
 class Run(struct.PyTreeNode):
@@ -60,7 +62,7 @@ class Decoder(nnx.Module):
         self.norm = RMSNorm(config, source, "model.norm", config.width)
 
         def shape_of(layer: int) -> object:
-            return (config.key_heads(layer), config.has_experts(layer)) if scan_layers else layer
+            return config.kind(layer) if scan_layers else layer
 
         alike = (list(layers) for _, layers in itertools.groupby(range(config.layers), shape_of))
         self.runs = nnx.data(tuple(run(range(layers[0], layers[-1] + 1)) for layers in alike))
@@ -69,6 +71,13 @@ class Decoder(nnx.Module):
     def memory_dtype(self) -> jnp.dtype:
         """Δ is float32 even over a bfloat16 model, and float64 over a float64 one."""
         return jnp.promote_types(self.embedding[...].dtype, jnp.float32)
+
+    @property
+    def dtype_name(self) -> str:
+        """The `dtype` that `load_model` would be given."""
+        linears = (x for run in self.runs for x in run.params.projections.values())
+        quantised = any(linear.scale is not None for linear in linears)
+        return "int8" if quantised else self.embedding[...].dtype.name
 
     def tensors(self) -> Iterator[tuple[str, Array]]:
         """Every parameter, with the name and shape that `source` was asked for."""
@@ -83,14 +92,14 @@ class Decoder(nnx.Module):
 
     def embed(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
         """In at least float32, as all activations are: only a product's inputs are rounded."""
-        return self._look_up(self.embedding[...], ids)
+        return self._look_up(self.embedding[...], ids) * self.config.embedding_scale
 
     def unembed(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
         """Logits, in at least float32."""
 
         def product(x: Array, head: Array) -> Array:
-            rounded = x.astype(head.dtype)
-            return jnp.einsum("...d,vd->...v", rounded, head, preferred_element_type=x.dtype)
+            dot = partial(jnp.einsum, precision=precision_for(head.dtype))
+            return dot("...d,vd->...v", x.astype(head.dtype), head, preferred_element_type=x.dtype)
 
         return self._logits(product, hidden)
 
@@ -114,14 +123,17 @@ class Decoder(nnx.Module):
         return add_up(at_least_float32(rows))
 
     def _logits(self, product: Callable[[Array, Array], Array], hidden: Array) -> Array:
-        normed, head = self.norm(hidden), self._head()
+        normed, head = self.norm(hidden) * self.config.logit_scale, self._head()
         if len(head) == self.config.vocab_size:
             return product(normed, head)
         return gather(product(fan_out(normed), head), -1)
 
+    def layer(self, number: int) -> Layer:
+        return next(x.params for x in self._cut({number, number + 1}) if number in x.layers)
+
     def weight(self, site: Site) -> Float[Array, "inputs outputs"]:
-        run = next(run for run in self.runs_for([site]) if site.layer in run.layers)
-        return run.params.projections[site.projection].whole_matrix()
+        require_site(self.config, site)
+        return self.layer(site.layer).projections[site.projection].whole_matrix()
 
     def runs_for(self, sites: Iterable[Site]) -> tuple[Run, ...]:
         """The runs, cut so that each layer with fast weights is a run of its own."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmem.models.attention import KV, Layout, positions_in, rotary_frequencies
+from jaxmem.models.attention import KV, Layout, make_layout
 from jaxmem.models.collectives import gather, own_part
 from jaxmem.models.decoder import Decoder, Run
 from jaxmem.models.fast_weights import Delta, FastWeights, LowRank, Site, in_layers
@@ -75,12 +75,8 @@ def run_layers(
     time = mask.shape[1]
     if cache is not None:
         mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, start, 1)
-    positions = jax.lax.dynamic_slice_in_dim(positions_in(mask, segments), start, time, 1)
-    if prefix is not None:
-        positions += prefix.mask.sum()
-    angles = positions[:, None, :, None].astype(jnp.float32) * rotary_frequencies(model.config)
     prefix_mask = None if prefix is None else prefix.mask
-    layout = Layout(jnp.cos(angles), jnp.sin(angles), start, mask, prefix_mask, segments)
+    layout = make_layout(model.config, mask, start, time, prefix_mask, segments)
 
     call = _call_layer_again if remat else _call_layer
     caches, middle, half = [], hidden, model.config.half

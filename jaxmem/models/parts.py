@@ -1,6 +1,7 @@
 """Projections and norms. Modules hold parameters and are never changed; Δ is an argument."""
 
 from collections.abc import Callable, Iterator
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,11 @@ from jaxmem.models.attention import at_least_float32
 from jaxmem.models.collectives import add_up, fan_out, gather, own_part
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.fast_weights import LowRank, Site
+from jaxmem.models.int8 import int8_product
 from jaxmem_kernels import low_rank_projection, projection
+from jaxmem_kernels.reference import exact_product, precision_for
+
+_FEW_TOKENS = 48  # up to so many, `weights_first` is the faster product
 
 Source = Callable[[str, tuple[int, ...]], Array]
 """Gives the parameter with a Hugging Face name and shape: from a checkpoint, or at random."""
@@ -74,7 +79,8 @@ def require_site(config: DecoderConfig, site: Site) -> None:
 def weights_first(x: Float[Array, "*rows inputs"], w: Float[Array, "outputs inputs"]) -> Array:
     """x·Wᵀ as (W·xᵀ)ᵀ. A CPU first copies a product's right side into tiles, and with few rows
     that takes longer than the product. The barrier keeps XLA from swapping the sides back."""
-    y = jnp.einsum("oi,...i->o...", w, x.astype(w.dtype), preferred_element_type=x.dtype)
+    product = partial(jnp.einsum, precision=precision_for(w.dtype), preferred_element_type=x.dtype)
+    y = product("oi,...i->o...", w, x.astype(w.dtype))
     return jnp.moveaxis(jax.lax.optimization_barrier(y), 0, -1)
 
 
@@ -83,6 +89,8 @@ class Linear(nnx.Module):
 
     Under `shard_map`, W may be a device's own part of its outputs or of its inputs. Then y or x is
     that part too. Δ is always whole.
+
+    If `source` gives int8, W is that times a `scale` for each output. Δ stays as it is.
     """
 
     def __init__(
@@ -99,19 +107,30 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(
             weight if by_output else weight.mT, logical_axes=axes[:: -1 if by_output else 1]
         )
+        self.scale = (
+            nnx.Param(source(f"{path}.weight_scale", (outputs,)), logical_axes=axes[1:])
+            if weight.dtype == jnp.int8
+            else None
+        )
         self.bias = (
             nnx.Param(source(f"{path}.bias", (outputs,)), logical_axes=axes[1:]) if biased else None
         )
 
     def tensors(self) -> Iterator[tuple[str, Array]]:
         """What `source` gave."""
-        yield f"{self.path}.weight", self.weight[...] if self.by_output else self.weight[...].mT
+        yield f"{self.path}.weight", self.matrix.mT
         if self.bias is not None:
             yield f"{self.path}.bias", self.bias[...]
 
     @property
     def matrix(self) -> Float[Array, "*layers inputs outputs"]:
-        return self.weight[...].mT if self.by_output else self.weight[...]
+        stored = self.weight[...].mT if self.by_output else self.weight[...]
+        return stored if self.scale is None else stored * self.scale[...][..., None, :]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The type that W is multiplied in."""
+        return (self.weight if self.scale is None else self.scale)[...].dtype
 
     @property
     def splits_inputs(self) -> bool:
@@ -134,10 +153,15 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "rows time inputs"], change: LowRank | None = None) -> Array:
         x = fan_out(x) if self.splits_outputs else x
-        if change is not None:
-            y = low_rank_projection(x, self.matrix, *self.part_of(change))
-        elif self.by_output and x.shape[1] == 1:
+        rows, time, _ = x.shape
+        if self.scale is not None:
+            y = int8_product(x, self.weight[...], self.scale[...], self.by_output)
+            y += 0 if change is None else reduce(exact_product, self.part_of(change), x)
+        elif self.by_output and (time == 1 or (change is None and rows * time <= _FEW_TOKENS)):
             y = weights_first(x, self.weight[...])
+            y += 0 if change is None else reduce(exact_product, self.part_of(change), x)
+        elif change is not None:
+            y = low_rank_projection(x, self.matrix, *self.part_of(change))
         else:
             y = projection(x, self.matrix)
         y = add_up(y) if self.splits_inputs else y

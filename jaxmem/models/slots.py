@@ -44,9 +44,10 @@ def token_keys(middle: Float[Array, "*rows width"], centre: Array) -> Float[Arra
 def read_slots(slots: OpenSlots, middle: Float[Array, "batch time width"]) -> Array:
     """What Δ adds to the last residual stream. `batch` may hold the rows several times over."""
     states = rearrange(middle, "(copies rows) t d -> copies rows t d", rows=len(slots.gates))
-    cosines = jnp.einsum("crtd,rkd->crtk", token_keys(states, slots.centres[:, None]), slots.keys)
+    keys = token_keys(states, slots.centres[:, None])
+    cosines = jnp.einsum("crtd,rkd->crtk", keys, slots.keys, precision="highest")
     is_open = slots.gates[:, None] > _SHUT
     scores = _SHARPNESS * cosines + jnp.log(jnp.where(is_open, slots.gates[:, None], 1))
     shares = jax.nn.softmax(jnp.where(is_open, scores, -1e9)) * slots.openness[:, None, None]
-    added = jnp.einsum("crtk,rkd->crtd", shares, slots.values)
+    added = jnp.einsum("crtk,rkd->crtd", shares, slots.values, precision="highest")
     return added.reshape(middle.shape).astype(middle.dtype)

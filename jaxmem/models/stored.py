@@ -1,7 +1,8 @@
 """Converts between checkpoints' tensor layouts and the decoder's."""
 
+import re
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from jaxmem.models.parts import Source
 
 _INPUTS = ".linear_attn.in_proj_"
 _FUSED = {"qkv": "qkvz", "z": "qkvz", "b": "ba", "a": "ba"}
+_GRANITE_MLP = {"gate": "input", "up": "input", "down": "output"}
 
 
 def _fused_rows(sizes: DeltaNetConfig, name: str) -> dict[str, np.ndarray]:
@@ -27,26 +29,38 @@ def _fused_rows(sizes: DeltaNetConfig, name: str) -> dict[str, np.ndarray]:
     return {p: np.concatenate([np.flatnonzero(letters == x) for x in p]) for p in parts}
 
 
-def _fusion(config: DecoderConfig, name: str) -> tuple[str, np.ndarray, int] | None:
-    """The fused tensor that holds this one, its rows in there, and how many that has."""
+class Fusion(NamedTuple):
+    """Where a tensor lies in one that the checkpoint stores."""
+
+    name: str
+    rows: np.ndarray
+    all_rows: int
+
+
+def fusion_of(config: DecoderConfig, name: str) -> Fusion | None:
+    """None if the checkpoint stores the tensor under its own name."""
+    if config.fused_mlp and (found := re.fullmatch(r"(.*)\.mlp\.(\w+)_proj\.weight", name)):
+        fused = f"{found[1]}.shared_mlp.{_GRANITE_MLP[found[2]]}_linear.weight"
+        if found[2] == "down":
+            return Fusion(fused, np.arange(config.width), config.width)
+        rows = np.arange(config.mlp_width) + config.mlp_width * (found[2] == "up")
+        return Fusion(fused, rows, 2 * config.mlp_width)
     if not (config.delta_net and config.delta_net.fused and _INPUTS in name):
         return None
     layer, part = name.removesuffix(".weight").split(_INPUTS)
-    rows = _fused_rows(config.delta_net, fused := f"{layer}{_INPUTS}{_FUSED[part]}.weight")
-    return fused, rows[part], sum(map(len, rows.values()))
+    parts = _fused_rows(config.delta_net, fused := f"{layer}{_INPUTS}{_FUSED[part]}.weight")
+    return Fusion(fused, parts[part], sum(map(len, parts.values())))
 
 
 def from_stored(config: DecoderConfig, stored: Source) -> Source:
     """A `*` in a name stands for the number of each expert."""
-    fused_once = lru_cache(2 * config.layers)(stored)
 
     def source(name: str, shape: tuple[int, ...]) -> Array:
         if "*" in name:
             names = (name.replace("*", str(number)) for number in range(shape[0]))
             return jnp.stack([stored(each, shape[1:]) for each in names])
-        if fusion := _fusion(config, name):
-            fused, rows, count = fusion
-            return fused_once(fused, (count, shape[1]))[rows]
+        if fusion := fusion_of(config, name):
+            return stored(fusion.name, (fusion.all_rows, shape[1]))[fusion.rows]
         return stored(name, shape)
 
     return source
@@ -60,7 +74,7 @@ def to_stored(
     for name, x in tensors.items():
         if "*" in name:
             yield from ((name.replace("*", str(number)), each) for number, each in enumerate(x))
-        elif fusion := _fusion(config, name):
+        elif fusion := fusion_of(config, name):
             fused, rows, count = fusion
             joined.setdefault(fused, np.empty((count, x.shape[1]), x.dtype))[rows] = x
         else:

@@ -1,8 +1,9 @@
 """Prompts and chats as tokens. A prompt is tokenised once, and filled in on the device."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile, groupby, starmap
 
 from flax import struct
 
@@ -95,6 +96,25 @@ def _starts_with_bos(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.markup.encode("", add_special_tokens=True).ids)
 
 
+def _acceptable(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]
+) -> list[Mapping[str, str]]:
+    """One system message, at the start: many templates refuse or drop any other.
+
+    Where turns must alternate, a speaker's are joined, and any before the user's are left out.
+    """
+
+    def joined(role: str, some: Iterable[Mapping[str, str]]) -> Mapping[str, str]:
+        return {"role": role, "content": "\n\n".join(message["content"] for message in some)}
+
+    system = [message for message in messages if message["role"] == "system"]
+    turns = [message for message in messages if message["role"] != "system"]
+    if tokenizer.alternates:
+        sides = groupby(turns, lambda m: "assistant" if m["role"] == "assistant" else "user")
+        turns = list(dropwhile(lambda m: m["role"] != "user", starmap(joined, sides)))
+    return [joined("system", system)] * bool(system) + turns
+
+
 def encode_conversation(
     tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], reply: bool = False
 ) -> tuple[list[int], list[bool]]:
@@ -103,6 +123,7 @@ def encode_conversation(
     The template sees a number in place of each text, so that no text can become markup.
     With `reply`, the ids end with the opening of the next reply.
     """
+    messages = _acceptable(tokenizer, messages)
     numbered = [{"role": m["role"], "content": f"{MARK}{n}{MARK}"} for n, m in enumerate(messages)]
     opening, *parts = tokenizer.chat(numbered, reply=reply).split(MARK)
     ids = tokenizer.encode_markup(opening)

@@ -3,54 +3,16 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
 import tokenizers
-from jinja2.ext import Extension
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxmem.data.files import read_json_object, read_utf8, whole_characters
 from jaxmem.data.hub import checkpoint_folder
 from jaxmem.errors import InputError, require
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for trainers, and changes no output."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def render_chat(template: str, messages: Sequence[Mapping[str, str]], **variables: Any) -> str:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-    try:
-        return environment.from_string(template).render(
-            messages=messages, tools=None, documents=None, **variables
-        )
-    except jinja2.TemplateError as error:
-        raise InputError(f"The model's chat template failed: {error}") from error
+from jaxmem.models.chat_template import pinned, render_chat
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,16 +40,26 @@ class Tokenizer:
 
     def chat(self, messages: Sequence[Mapping[str, str]], *, reply: bool = True) -> str:
         """The messages as markup and, if `reply`, the start of a reply without thinking."""
-        return render_chat(
-            self.chat_template,
-            messages,
-            add_generation_prompt=reply,
-            enable_thinking=False,
-            **self.special_tokens,
-        )
+        template, special = self.pinned_template, self.special_tokens
+        return render_chat(template, messages, add_generation_prompt=reply, **special)
+
+    @cached_property
+    def pinned_template(self) -> str:
+        return pinned(self.chat_template, **self.special_tokens)
+
+    @cached_property
+    def alternates(self) -> bool:
+        """Whether the template refuses two turns of one speaker in a row, as Gemma's does."""
+        try:
+            return not self.chat([{"role": "user", "content": "?"}] * 2)
+        except InputError:
+            return True
 
     def require_within(self, vocab_size: int) -> None:
-        largest = max(*self.markup.get_vocab().values(), *self.stop_tokens)
+        """Text cannot give an added token, and Gemma 3 has one for images past its vocabulary."""
+        added = self.markup.get_added_tokens_decoder()
+        used = (token for token, x in added.items() if x.content in self.chat_template)
+        largest = max(*self.plain.get_vocab().values(), *used, *self.stop_tokens)
         require(
             largest < vocab_size,
             f"The tokenizer has the token id {largest}, but the model's "
@@ -109,7 +81,8 @@ class Tokenizer:
     @cached_property
     def spellings(self) -> dict[int, str]:
         """The text of each ordinary token, as it reads in the middle of a line."""
-        reserved = {*self.markup.get_added_tokens_decoder(), *self.stop_tokens}
+        added = self.markup.get_added_tokens_decoder()  # Gemma's line breaks are among them
+        reserved = {*(n for n, x in added.items() if x.content.strip("▁ \t\n")), *self.stop_tokens}
         ids = sorted(set(self.markup.get_vocab().values()) - reserved)
         # Some decoders drop the first token's space, so decode each one behind another.
         anchor = self.encode("a")

@@ -53,6 +53,7 @@ def _through(model: Decoder, run: Run, hidden: Array, times: tuple[int, ...]) ->
     after = run_layers(model, [run], hidden, mask, {}).hidden
     if layer.delta_net is None:
         return after, []
+    assert layer.attention_norm is not None
     states = layer.delta_net.states(layer.attention_norm(hidden), times)
     return after, [singular_values(states[:, 0])]
 

@@ -17,6 +17,7 @@ from jaxmem.memory.graft import Graft
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.rule import WriteRule
 from jaxmem.memory.sgd import Sgd
+from jaxmem.models.checkpoint import DtypeName
 from jaxmem.models.template import Prompt
 from jaxmem.rollout.composing import ActionConfig, SummaryConfig
 from jaxmem.rollout.extraction import Extraction
@@ -55,7 +56,7 @@ class DecodeConfig:
 class AgentSettings:
     """All that `make_agent` reads. Each driver adds settings of its own to these."""
 
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: DtypeName = "auto"
     context_budget: int = 1024
     """The paper's L_max: text that would take the context past this triggers a write."""
     context_spans: int = 0

@@ -1,6 +1,5 @@
 """Notes: extracted pairs as text, and which of them hold after corrections."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,17 +10,13 @@ import numpy as np
 from jaxmem.batching import take
 from jaxmem.data.dates import is_before, possible_times
 from jaxmem.data.episodes import Turn
+from jaxmem.data.topics import topic
 from jaxmem.envs.spans import Span
 from jaxmem.memory.rows import Pairs
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.episode import Step
 from jaxmem.rollout.managing import Notebook
 from jaxmem.tokens import Tokens
-
-_PRESENT = re.compile(
-    r" (?:now|nowadays|these days|currently)\b"
-    r"|(\b(?:my|your|his|her|its|our|their)|['’]s) (?:new|current)\b"
-)
 
 
 class Note(NamedTuple):
@@ -44,15 +39,6 @@ class Note(NamedTuple):
     @property
     def text(self) -> str:
         return f"{self.question} {self.answer}".strip() + f" ({self.details})" * bool(self.details)
-
-
-def topic(question: str) -> str:
-    """The same for "Where does Noor live?" and for "Where does noor live now?".
-
-    Only first letters lose their case, since a mW is not a MW.
-    """
-    plain = re.sub(r"\w+", lambda w: w[0].lower() if w[0].istitle() else w[0], question)
-    return _PRESENT.sub(r"\1", " ".join(plain.split())).rstrip("? ")
 
 
 def _timely(notes: Iterable[Note]) -> Iterator[Note]:

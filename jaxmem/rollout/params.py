@@ -1,7 +1,7 @@
 """The arrays that all episodes of an agent share, and how they are made from text."""
 
 import logging
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +13,13 @@ from jaxmem.data.cache import cache_folder
 from jaxmem.data.files import digest, exclusively
 from jaxmem.data.generic import generic_pairs
 from jaxmem.errors import InputError, require
-from jaxmem.memory.gated import Gated
-from jaxmem.memory.graft import Graft
-from jaxmem.memory.learned import save_params
-from jaxmem.memory.ridge import Ridge
+from jaxmem.memory.gated import Gated, GatedParams
+from jaxmem.memory.graft import Graft, GraftParams
+from jaxmem.memory.learned import load_params, save_params
+from jaxmem.memory.ridge import Ridge, RidgeParams
 from jaxmem.memory.rows import WriteBatch, encode_pairs, make_lesson
-from jaxmem.memory.sgd import Sgd
+from jaxmem.memory.sgd import Sgd, SgdParams
+from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.mesh import off_the_mesh
 from jaxmem.models.template import Prompt, Template, compile_prompt
@@ -29,10 +30,16 @@ from jaxmem.rollout.extraction import Extractor
 from jaxmem.rollout.extractors import make_extractor
 from jaxmem.rollout.managing import Manager, make_manager
 from jaxmem.sampling.constraints import StopAt, token_set
-from jaxmem.settings import Location, flatten
+from jaxmem.settings import flatten
 from jaxmem.tokens import Tokens
 
-_OURS = (Gated, Graft, Ridge, Sgd)  # a subclass may have other parameters
+# A subclass may have other parameters.
+_OURS: dict[type, type] = {
+    Gated: GatedParams,
+    Graft: GraftParams,
+    Ridge: RidgeParams,
+    Sgd: SgdParams,
+}
 
 
 class Params(NamedTuple):
@@ -63,8 +70,22 @@ def generic_lesson(template: Template, end: Tokens, tokenizer: Tokenizer) -> Wri
     return make_lesson(template, end, pairs._replace(sources=jnp.array([p.group for p in texts])))
 
 
+def require_fit(agent: Agent, config: DecoderConfig) -> None:
+    """Refuses a rule for a model that lacks its projections, before the weights are downloaded."""
+    if isinstance(rule := agent.reading.rule, Graft | Ridge | Sgd) and not rule.learned:
+        rule.sites(config)
+
+
 def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> Params:
     """Tokenises the prompts and prepares the write rule, which may calibrate it on the model."""
+    params, rule = _without_rule(agent, model, tokenizer), agent.reading.rule
+    if rule is None:
+        return params
+    generic = generic_lesson(params.template, params.end, tokenizer)
+    return params._replace(rule=off_the_mesh(rule.prepare(model, generic, key)))
+
+
+def _without_rule(agent: Agent, model: Decoder, tokenizer: Tokenizer) -> Params:
     vocab_size, rule, prompt = model.config.vocab_size, agent.reading.rule, agent.prompt
     tokenizer.require_within(vocab_size)
     template = compile_prompt(prompt, tokenizer, ["notes", "question"])
@@ -86,22 +107,18 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
     if settings := agent.reading.extraction:
         extractor = make_extractor(settings, agent.prompts.extract, model, tokenizer)
 
-    rule_params = None
     if rule is not None:
         require(
             "question" not in template.spaced,
             "In prompts.recall, {question} must not follow a space: an extracted question starts "
             "without one, and must be written with the tokens that it is asked with.",
         )
-        rule_params = off_the_mesh(
-            rule.prepare(model, generic_lesson(template, end, tokenizer), key)
-        )
     manager = None
     if managing := agent.reading.managing:
         manager = make_manager(managing, agent.prompts.manage, tokenizer, vocab_size)
     return Params(
         model=model,
-        rule=rule_params,
+        rule=None,
         extractor=extractor,
         template=template,
         end=end,
@@ -121,17 +138,19 @@ def prepare_once(
     rule, key = agent.reading.rule, seed_key(seed)
     if not isinstance(rule, Gated | Graft | Ridge | Sgd) or type(rule) not in _OURS or rule.learned:
         return prepare(agent, model, tokenizer, key)
-    made_by = __version__, generic_pairs(), flatten(agent.prompts.recall)
-    name = digest(fingerprint, model.embedding[...].dtype.name, flatten(rule), seed, made_by)
+    params = _without_rule(agent, model, tokenizer)
+    # The gate is calibrated on bare questions, so one calibration serves every prompt and seed.
+    prompt, under = Tokens.empty(0), None
+    if not isinstance(rule, Gated):
+        prompt, under = params.template.head, (flatten(agent.prompts.recall), seed)
+    name = digest(fingerprint, model.dtype_name, flatten(rule), __version__, generic_pairs(), under)
     path = cache_folder() / "calibrations" / f"{name}.safetensors"
-    stored = replace(agent.reading, rule=replace(rule, learned=Location(str(path))))
-    try:
-        return prepare(replace(agent, reading=stored), model, tokenizer, key)
-    except InputError:  # it is not there, or it is damaged
-        params = jax.block_until_ready(prepare(agent, model, tokenizer, key))
+    with suppress(InputError):  # it is not there, or it is damaged
+        return params._replace(rule=load_params(path, _OURS[type(rule)], rule, model, prompt))
+    params = jax.block_until_ready(prepare(agent, model, tokenizer, key))
     try:
         with exclusively(path.parent, wait=10):
-            save_params(path, params.rule, rule, model, params.template.head)
+            save_params(path, params.rule, rule, model, prompt)
     except InputError as error:
         logging.getLogger(__name__).warning("The calibration is not cached. %s", error)
     return params

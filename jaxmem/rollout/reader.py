@@ -70,3 +70,13 @@ def verdict(reply: str) -> tuple[str, bool]:
     answer = reply.strip().removeprefix(FOUND).strip()
     known = bool(answer) and not (reply.strip().startswith(UNKNOWN) or answer.endswith(DOUBT))
     return answer if known else DECLINED, known
+
+
+def for_a_chat(reply: str) -> str:
+    """The reader often doubts a right answer, so a person is shown that answer with the doubt."""
+    answer, known = verdict(reply.strip().removesuffix(DOUBT))
+    return (
+        f"I'm not sure. The nearest that I have: {answer}"
+        if known and not verdict(reply)[1]
+        else answer
+    )

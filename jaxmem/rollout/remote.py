@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from jaxmem.data.endpoint import Endpoint, EndpointError
+from jaxmem.data.endpoint import CutOffError, Endpoint, EndpointError, without_thinking
 from jaxmem.data.files import digest, read_json, write_text
 from jaxmem.data.progress import Report
 from jaxmem.errors import InputError
@@ -39,8 +39,12 @@ def _ask(endpoint: Endpoint, most: int, span: str) -> Found:
     text = _DATE_LINE.sub("", span).strip()
     prompt = filled(EXTRACT_REMOTE, pairs=str(most), text=json.dumps(text, ensure_ascii=False))
     try:
-        return parse_pairs(endpoint.complete(prompt, endpoint.max_tokens), text)[:most]
+        return parse_pairs(endpoint.complete(prompt), text)[:most]
     except EndpointError as error:
+        # A small model may repeat its pairs without end. Its finished lines are sound.
+        cut = error.text if isinstance(error, CutOffError) else ""
+        if pairs := parse_pairs(without_thinking(cut).rpartition("\n")[0], text):
+            return pairs[:most]
         raise InputError(f"The extractor failed: {error} Run this again to go on.") from error
 
 
@@ -58,6 +62,6 @@ def remote_pairs(
             continue
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             new = list(pool.map(partial(_ask, endpoint, most), some))
-        write_text(path, json.dumps(new))
+        write_text(path, json.dumps(new), private=True)
         found += new
     return found

@@ -45,7 +45,7 @@ class Sampler:
         """
         if self.temperature == 0:
             return jax.nn.log_softmax(logits)
-        logits /= self.temperature
+        logits = logits / self.temperature
         if 0 < self.top_k < logits.shape[-1]:
             least = jax.lax.top_k(logits, self.top_k)[0][..., -1:]
             logits = jnp.where(logits >= least, logits, -jnp.inf)

@@ -15,6 +15,7 @@ from jaxmem.batching import take
 from jaxmem.data.bundled import general_knowledge
 from jaxmem.data.files import require_free, write_text
 from jaxmem.data.progress import Report, within
+from jaxmem.data.topics import topic
 from jaxmem.errors import require
 from jaxmem.memory import graft
 from jaxmem.memory.bank import Bank
@@ -25,13 +26,16 @@ from jaxmem.memory.rows import Rows, as_batch, make_lesson
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.peft import write_adapter
-from jaxmem.rollout.notes import current_notes, topic
+from jaxmem.rollout.notes import current_notes
 from jaxmem.rollout.params import Params
 from jaxmem.sampling.decode import generate, prefill
+from jaxmem.store.database import topics_of
 from jaxmem.store.entries import notes_of
-from jaxmem.store.log import Log
+from jaxmem.store.log import Header, Log
 from jaxmem.store.opening import writer_for
 from jaxmem.store.replay import Replay
+from jaxmem.store.slots import read_bank
+from jaxmem.store.spans import pair_contexts
 from jaxmem.store.weights import pairs_of, written_notes
 from jaxmem.tokens import Tokens, join
 
@@ -90,17 +94,27 @@ def _unchanged_replies(
 
 
 def as_low_rank(
-    replay: Replay, log: Log, state: MemoryState, max_rank: int | None, report: Report
+    replay: Replay,
+    header: Header,
+    log: Log,
+    state: MemoryState,
+    max_rank: int | None,
+    report: Report,
 ) -> FastWeights:
     """Δ as a plain LoRA. A bank has no such form, so its pairs are written again by `graft`.
 
     Neurons that fire together disturb other answers, so those get the lowest threshold that spares
     nearly all of a set of unrelated questions.
     """
-    gated = isinstance(state.fast_weights, Bank)
+    if not any(row.entry.pairs for row in log):
+        return {}
+    if max_rank and replay.base.model.config.fused_mlp:  # `gate` and `up` will share the rank
+        require(max_rank > 1, "max_rank must be 2 or more for a model that fuses gate and up.")
+        max_rank //= 2
+    gated = replay.settings.rule == "gated"
     if gated:
         replay = replace(replay, settings=replace(replay.settings, rule="graft"))
-        state = replay.from_nothing(log, within("as graft", report)).state
+        state = replay.from_nothing(header, log, within("as graft", report)).state
     delta, store = state.fast_weights, state.rule_state
     too_large = max_rank and any(jnp.any(b, 1).sum() > max_rank for _, b in delta.values())
     if not (gated or too_large):
@@ -108,7 +122,7 @@ def as_low_rank(
     if not isinstance(store, graft.GraftState):
         return {site: truncated(change, max_rank or 0) for site, change in delta.items()}
 
-    params = writer_for(replay.base, replay.settings.agent("weights"), log.seed).params
+    params = writer_for(replay.base, replay.settings.agent("weights"), header.seed).params
     neurons = max_rank if too_large else len(store.order) // 2
     delta = graft.shrunk(params.model, params.rule, store, neurons) if too_large else delta
     if gated:
@@ -125,29 +139,43 @@ def as_low_rank(
 
 
 def export_adapter(
-    replay: Replay, log: Log, state: MemoryState, out: Path, max_rank: int | None, report: Report
+    replay: Replay,
+    header: Header,
+    log: Log,
+    state: MemoryState,
+    out: Path,
+    max_rank: int | None,
+    report: Report,
 ) -> Exported:
-    require(bool(state.fast_weights), "The memory has written no pairs, so it has no adapter.")
+    require(
+        any(row.entry.pairs for row in log),
+        "The memory has written no pairs, so it has no adapter.",
+    )
     report("preparing", 0, 1)
     base, settings = replay.base, replay.settings
-    params = writer_for(base, settings.agent("weights"), log.seed).params
-    delta = as_low_rank(replay, log, state, max_rank, report)
+    params = writer_for(base, settings.agent("weights"), header.seed).params
+    delta = as_low_rank(replay, header, log, state, max_rank, report)
 
-    notes, sources = current_notes(notes_of(log)), [source for source, _ in log.entries()]
+    notes, sources = current_notes(notes_of(log)), [row.source for row in log]
     written = list({topic(note.question): note[:2] for note in written_notes(log)}.values())
-    asked = random.Random(log.seed).sample(written, min(len(written), _SAMPLE))
+    asked = random.Random(header.seed).sample(written, min(len(written), _SAMPLE))
 
     def count_right(delta: FastWeights | Bank, stage: str) -> int:
         right = 0
         for first in range(0, len(asked), _QUIZ_ROWS):
             report(stage, first, len(asked))
-            pairs = pairs_of(base.tokenizer, asked[first : first + _QUIZ_ROWS], _QUIZ_ROWS, {})
+            pairs = pairs_of(base.tokenizer, asked[first : first + _QUIZ_ROWS], _QUIZ_ROWS)
             lesson = jax.jit(make_lesson)(params.template, params.end, take(pairs, 0))
             right += int(quiz(params.model, delta, lesson).right.sum())
         return right
 
-    before = count_right(state.fast_weights, "checking the memory")
-    after = before if delta is state.fast_weights else count_right(delta, "checking the adapter")
+    own = state.fast_weights
+    if settings.rule == "gated":
+        with replay.folder.reading() as db:
+            contexts = pair_contexts(log, base.tokenizer, settings)
+            own = read_bank(db, topics_of(row.entry for row in log), base.tokenizer, contexts)
+    before = count_right(own, "checking the memory")
+    after = before if delta is own else count_right(delta, "checking the adapter")
     report("checking unrelated answers", 0, 1)
     unchanged = _unchanged_replies(params, base.tokenizer.encode, delta, held_out=True)(delta)
     if unchanged < 0.9 * _UNRELATED:
@@ -158,7 +186,7 @@ def export_adapter(
             * (settings.rule != "gated"),
         )
 
-    about = {"format": FORMAT, "rule": settings.rule, "prefix": log.prefix}
+    about = {"format": FORMAT, "rule": settings.rule, "prefix": header.prefix}
     write_text(out / _MARKER, json.dumps(about, indent=2, ensure_ascii=False) + "\n")
     rows = [
         {"question": n.question, "answer": n.answer, "source": Path(sources[n.turn]).name}
@@ -166,7 +194,8 @@ def export_adapter(
     ]
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     write_text(out / "notes.jsonl", lines)
-    rank = write_adapter(jax.device_get(delta), out, log.model.name, log.model.revision or None)
+    write_text(out / "chat_template.jinja", base.tokenizer.pinned_template)
+    rank = write_adapter(delta, out, base.folder, header.model.name, header.model.revision or None)
     return Exported(rank, len(asked), before, after, _UNRELATED, unchanged)
 
 

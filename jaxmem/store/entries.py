@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime
 
 from msgspec.structs import replace
 
@@ -10,8 +11,12 @@ from jaxmem.data.documents import passages, row_passage
 from jaxmem.data.episodes import Turn
 from jaxmem.data.records import Attachment, DetailedPair, Document, Message, TableRow, UserRecord
 from jaxmem.rollout.notes import Note
-from jaxmem.store.log import Entry, Log
+from jaxmem.store.log import Entry, Log, LogRow
 from jaxmem.store.statements import statements
+
+
+def now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 def entries_of(records: Iterable[UserRecord], time: str = "", stem: str = "") -> Iterator[Entry]:
@@ -57,11 +62,13 @@ def as_turn(entry: Entry, roles: Collection[str]) -> Turn:
 
 
 def notes_of(log: Log) -> list[Note]:
-    """All pairs, the oldest first. A note's `turn` counts entries, and its `step` counts parts."""
-    entries = [(step, entry) for step, part in enumerate(log.parts) for entry in part.entries]
+    """All pairs, the oldest first. A note's `turn` is its row's place, and its `step` the part."""
 
-    def note(place: int, step: int, entry: Entry, pair: tuple[str, str]) -> Note:
+    def notes(place: int, row: LogRow) -> Iterator[Note]:
+        entry = row.entry
         day, details = dated(Turn("", time=entry.time)).time, "" if entry.text else entry.name
-        return Note(*pair, place, day, place, step, entry.time, details)
+        return (
+            Note(*x, place, day, place, row.part or 0, entry.time, details) for x in entry.pairs
+        )
 
-    return [note(n, step, e, pair) for n, (step, e) in enumerate(entries) for pair in e.pairs]
+    return [note for place, row in enumerate(log) if row.entry.pairs for note in notes(place, row)]

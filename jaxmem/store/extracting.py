@@ -68,7 +68,7 @@ class EntryExtractor:
         with suppress(InputError):
             return [[(q, a) for q, a in pairs] for pairs in read_json(path)]
         found = self._extracted(spans)
-        write_text(path, json.dumps(found))
+        write_text(path, json.dumps(found), private=True)
         return found
 
     def _extracted(self, spans: Sequence[list[int]]) -> list[Found]:

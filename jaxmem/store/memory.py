@@ -2,54 +2,43 @@
 
 import logging
 import uuid
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace as with_fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from jaxmem.data.dates import date_in
-from jaxmem.data.files import digest
 from jaxmem.data.progress import Report, silent, within
 from jaxmem.data.records import Message, UserRecord, find_records
 from jaxmem.data.user_files import read_files, read_string
-from jaxmem.errors import InputError, require, unknown
-from jaxmem.memory.bank import LONGEST_ANSWER, Bank
-from jaxmem.memory.rule import MemoryState
+from jaxmem.errors import require
 from jaxmem.models.fast_weights import FastWeights
-from jaxmem.rollout.evidence import EvidenceIndex, as_written
+from jaxmem.models.peft import LARGEST_RANK
 from jaxmem.settings import override
 from jaxmem.store.adapter import Exported, as_low_rank, check_export, export_adapter
-from jaxmem.store.entries import entries_of, with_unique_ids
+from jaxmem.store.database import Database, summarise
+from jaxmem.store.entries import entries_of, now
 from jaxmem.store.extracting import EntryExtractor
 from jaxmem.store.folder import MemoryFolder
-from jaxmem.store.log import CHAT, Entry, Log, Part, label, source_of, summarise, text_source
-from jaxmem.store.opening import OpenedFolder, open_folder
-from jaxmem.store.replay import Replay
-from jaxmem.store.replies import (
-    ChatRequest,
-    answer,
-    find_evidence,
-    index_of,
-    pieces,
-    respond,
-    whole,
-)
-from jaxmem.store.settings import fixed
-from jaxmem.store.sources import edited, find, moved, without
-from jaxmem.store.weights import (
-    load_weights,
-    save_weights,
-    warn_of_long_pairs,
-    weight_names,
-)
+from jaxmem.store.forgetting import Target, find, remove, sources_in
+from jaxmem.store.log import CHAT, Entry, Source, label, source_of, text_source
+from jaxmem.store.opening import OpenedFolder, open_folder, open_user
+from jaxmem.store.recalling import Evidence
+from jaxmem.store.replies import Replier, Reply
+from jaxmem.store.search import with_all_words
+from jaxmem.store.settings import fixed, require_only
+from jaxmem.store.slots import remove_damaged
+from jaxmem.store.sources import apply_edits, plan_edits, without_forgotten_pairs
+from jaxmem.store.tables import short_hash
+from jaxmem.store.weights import warn_of_long_pairs
+from jaxmem.store.writing import Writer, unfinished_topics
 
 Messages = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 """Each has `role` and `content`, and perhaps a `name`, `time` and `id`. A string is a user's."""
-_AGENTS = ("hybrid", "weights", "text", "notes", "retrieval", "none")
+LONGEST_MESSAGE = 1_000_000  # characters
 _log = logging.getLogger(__name__)
 
 
@@ -62,30 +51,11 @@ class Learned(NamedTuple):
     pairs: int
 
 
-class Evidence(NamedTuple):
-    """A retrieved pair or passage, and where it is from."""
-
-    text: str
-    source: str
-    """A file's path, `chat`, or the name that `learn_text` gave."""
-    id: str
-    """Of the message, if it is from one."""
-
-
-class Reply(NamedTuple):
-    """A question, its answer, and the evidence in its prompt."""
-
-    question: str
-    answer: str
-    evidence: list[Evidence]
-    known: bool | None = None
-    """Whether the memory had an answer. None where the model has no reader or gate to tell."""
-
-
 class Memory:
     """One user's persistent memory: a folder of text and fast weights, over a shared model.
 
     Each call starts from what is on the disk, and each change is saved before the call returns.
+    Threads and processes may share a memory.
     """
 
     def __init__(self, opened: OpenedFolder, report: Report) -> None:
@@ -94,11 +64,8 @@ class Memory:
         self._use(opened)
 
     def _use(self, opened: OpenedFolder) -> None:
-        self._opened = opened
-        self._folder, self._base, self._settings, _ = opened
-        self._replay = Replay(self._base, self._settings, self._folder)
-        self._state = "", MemoryState({})
-        self._index: tuple[Any, EvidenceIndex] | None = None
+        self.opened, self.replier = opened, Replier(opened, self._report)
+        self._writer = Writer(opened, self._report)
 
     @classmethod
     def open(
@@ -125,10 +92,34 @@ class Memory:
 
         Raises:
             InputError: if the memory holds text, and the model, the seed or a setting outside
-                `answering` differs from the one that it was written with.
+                `answering` differs from the one that it was written with. Or if a setting would
+                have no effect, or the memory is damaged.
         """
         place = MemoryFolder(Path(folder).expanduser().absolute())
         return cls(open_folder(place, model, settings, seed), report)
+
+    def user(self, name: str) -> "Memory":
+        """Opens or creates the memory that `jaxmem serve` gives to one user of this folder.
+
+        Args:
+            name: any text. It is never used as a path.
+
+        Returns:
+            A memory that shares the model with this one, and none of the facts.
+        """
+        require(bool(name), "A user's name is empty.")
+        return Memory(open_user(self.opened, self.opened.folder.of_user(name)), self._report)
+
+    def with_report(self, report: Report) -> "Memory":
+        """Gives the same memory with another progress callback.
+
+        Args:
+            report: as for `open`.
+
+        Returns:
+            A second handle on the folder.
+        """
+        return Memory(self.opened, report)
 
     def learn(self, *files: str | Path) -> list[Learned]:
         """Adds documents, chats and ready pairs: all of the files or, after an error, none.
@@ -171,28 +162,17 @@ class Memory:
         Returns:
             What `learn` returns.
         """
-        outcomes = {}
-        with self._folder.locked():
-            before = log = self._opened.read()
-            for source, records in read.items():
-                log, outcomes[source] = self._with_source(log, source, records)
-            if log is not before:
-                self._commit(log, before, read)
-        pairs = Counter(source for source, entry in log.entries() for _ in entry.pairs)
-        return [Learned(source, outcome, pairs[source]) for source, outcome in outcomes.items()]
-
-    def _with_source(self, log: Log, source: str, records: Sequence[UserRecord]) -> tuple[Log, str]:
-        require(source != CHAT, f"{CHAT!r} is the source of observed messages.")
-        now, held = digest(records), {part.digest for part in log.parts if part.source == source}
-        if held == {now}:
-            return log, "unchanged"
-        if not held and (renamed := moved(log, source, now)):
-            return renamed, "moved"
-        stem = Path(source).stem if Path(source).is_absolute() else ""
-        entries = entries_of(records, date_in(stem) if stem else _now(), stem)
-        kept, new = edited(log, source, now, with_unique_ids(entries))
-        added = [Part(source, now, self._with_pairs(new, log, source))] if new else []
-        return replace(kept, parts=(*kept.parts, *added)), "changed" if held else "new"
+        with self.opened.folder.locked():
+            with self.opened.reading() as db:
+                edits = plan_edits(db, read)
+            found: list[Entry] = []
+            for place, edit in enumerate(edits):
+                new = self._with_pairs(edit.new, found, edit.source.name)
+                edits[place] = with_fields(edit, new=without_forgotten_pairs(new, edit.source))
+                found += new
+            if changes := [edit for edit in edits if edit.outcome != "unchanged"]:
+                self._writer.commit(partial(apply_edits, changes), read)
+        return [Learned(edit.source.name, edit.outcome, edit.pairs) for edit in edits]
 
     def observe(self, messages: Messages) -> list[str]:
         """Stores new messages. `recall` finds them at once, and `flush` writes them into Δ.
@@ -208,76 +188,134 @@ class Memory:
         """
         parsed = [m._replace(id=m.id or uuid.uuid4().hex[:8]) for m in _parse(messages)]
         require(all(m.id != CHAT for m in parsed), f"The id {CHAT!r} names the whole chat.")
-        with self._folder.locked():
-            log = self._opened.read()
-            known, new = {e.id: e for source, e in log.entries() if source == CHAT}, []
-            for entry in entries_of(parsed, _now()):
+        require(
+            all(len(m.content) <= LONGEST_MESSAGE for m in parsed),
+            f"A message may have up to {LONGEST_MESSAGE:,} characters. Learn it as a file.",
+        )
+        with self.opened.writing() as db:
+            rows, new = db.rows_by(short_hash(m.id) for m in parsed), []
+            known = {row.entry.id: row.entry for row in rows if row.source == CHAT}
+            for entry in entries_of(parsed, now()):
                 if entry.id not in known:
                     new.append(known.setdefault(entry.id, entry))
                 require(
                     known[entry.id].text == entry.text,
                     f"The id {entry.id!r} belongs to another message. Forget that one first.",
                 )
-            self._folder.write(replace(log, pending=(*log.pending, *new)))
+            db.require_room(len(new))
+            if new and not db.source(CHAT):
+                db.set_source(Source(CHAT))
+            db.add(CHAT, None, new)
         return [message.id for message in parsed]
 
-    def flush(self) -> int:
+    def flush(self, most: int | None = None) -> int:
         """Extracts pairs from the observed messages, and writes them into Δ.
+
+        Args:
+            most: take only so many messages, the oldest.
 
         Returns:
             The number of pairs, or 0 if no message is pending.
         """
-        with self._folder.locked():
-            log = self._opened.read()
-            if not log.pending:
-                return 0
-            entries = self._with_pairs(log.pending, log, CHAT)
-            parts = (*log.parts, Part(CHAT, "", entries))
-            self._commit(replace(log, parts=parts, pending=()), log, [CHAT])
+        with self.opened.folder.locked():
+            with self.opened.reading() as db:
+                rows = db.pending(-1 if most is None else most)
+            entries = self._with_pairs([row.entry for row in rows], [], CHAT)
+
+            def change(db: Database) -> None:
+                part = db.next_part()
+                for row, entry in zip(rows, entries, strict=True):
+                    db.change(row, entry, part)
+
+            if rows:
+                self._writer.commit(change, [CHAT])
         return sum(len(entry.pairs) for entry in entries)
 
-    def forget(self, name: str | Path) -> str:
-        """Removes a source or a message, and rebuilds Δ without it.
+    def about(self, text: str) -> list[Evidence]:
+        """Finds all that has every word of a text, in any form, as `forget --about` does.
 
         Args:
-            name: a learned file or folder, `chat`, `SOURCE#ID`, or a message's id.
+            text: some words. Common ones, such as "my", do not count.
 
         Returns:
-            The full name of what was removed.
+            Whole messages, passages and ready pairs, the oldest first. `forget` takes them.
         """
-        with self._folder.locked():
-            log = self._opened.read()
-            # An interrupted call may have left things of a source that the log does not have.
-            file, known = source_of(name), {source for source, _ in log.entries()}
-            half_read = file not in known and self._folder.unfinished(file).exists()
-            self._folder.sweep(weight_names(log)[-1], [*known, file])
-            if half_read:
-                return file
-            found = find(log, str(name))
-            self._commit(without(log, *found), log)
-        return label(*found)
+        with self.opened.reading() as db:
+            rows = with_all_words(db, text)
+        return [
+            Evidence(x.text or " ".join(x.pairs[0]), source, x.own_id) for _, source, _, x in rows
+        ]
 
-    def rewrite(self, rule: str = "gated") -> None:
-        """Writes the memory's pairs again with another rule. Nothing is extracted again.
+    def forget(self, name: str | Path | Evidence, *more: str | Path | Evidence) -> str:
+        """Removes a source, a message, a passage or a pair from the log, the index and Δ.
+
+        Args:
+            name: a learned file or folder, `chat`, `SOURCE#ID`, an id, or an item of evidence.
+            *more: others, which are removed in the same step.
+
+        Returns:
+            The full name of what was removed, or several, joined by commas.
+        """
+
+        def target(db: Database, name: str | Path | Evidence) -> Target:
+            if isinstance(name, Evidence):
+                return find(db, label(name.source, name.id))
+            # An interrupted call may have left things of a source that the log does not have.
+            file = source_of(name) if "\0" not in str(name) else ""
+            begun = self.opened.folder.unfinished(file).exists() or unfinished_topics(db, [file])
+            return Target(file) if begun else find(db, str(name))
+
+        with self.opened.folder.locked():
+            with self.opened.reading() as db:
+                targets = list(dict.fromkeys(target(db, x) for x in (name, *more)))
+                sources = {x for t in targets for x in (t.source, *sources_in(db, t))}
+                weights = db.header().weights
+            self.opened.folder.sweep(weights, sources)
+            self._writer.commit(partial(remove, targets), sources)
+        return ", ".join(label(*x) for x in targets)
+
+    def rewrite(self, rule: str = "gated", settings: Sequence[str] = ()) -> None:
+        """Writes the memory's pairs again with another rule, and makes its search index anew.
+
+        Nothing is extracted again. With the present rule, it mends damaged weights.
 
         Args:
             rule: gated, graft, ridge or sgd.
+            settings: `KEY=VALUE` strings for that rule, if it is not the memory's present one.
         """
-        settings = override(self._settings, [f"rule={rule}"])
-        with self._folder.locked():
-            log = replace(before := self._opened.read(), settings=fixed(settings))
-            other = Memory(self._opened._replace(settings=settings, started=log), self._report)
-            other._commit(log, before)
-        self._use(other._opened)
+        new = override(self.opened.settings, [f"rule={rule}", *settings])
+        require_only(settings, f"{rule}.", f"the rule {rule}")
+        require(
+            new == self.opened.settings or rule != self.opened.settings.rule,
+            f"The memory already has the rule {rule}, whose settings are then fixed.",
+        )
+
+        def change(db: Database) -> None:
+            db.set_header(replace(db.header(), settings=fixed(new), weights=None))
+            db.unindexed = {row.number: row.entry for row in db.rows()}
+            db.outdated = set(db.unindexed)
+
+        with self.opened.folder.locked():
+            with self.opened.writing() as db:
+                if remove_damaged(db):
+                    db.set_header(replace(db.header(), weights=None))
+            Writer(self.opened._replace(settings=new), self._report).commit(change)
+        self._use(
+            self.opened._replace(
+                settings=new, header=replace(self.opened.header, settings=fixed(new))
+            )
+        )
 
     def show(self) -> dict[str, Any]:
         """Lists what the memory holds.
 
         Returns:
             A dictionary with the keys `format`, `model`, `revision`, `rule`, `sources`, `pairs`,
-                `messages`, `pending` (the number of messages not yet flushed) and `slots`.
+                `messages`, `passages`, `pending` (the number of messages not yet flushed) and
+                `slots`.
         """
-        return summarise(self._opened.read())
+        with self.opened.reading() as db:
+            return summarise(db) | {"model": self.opened.header.model.name}
 
     def recall(self, question: str) -> list[Evidence]:
         """Retrieves the evidence that `hybrid` would be shown for a question.
@@ -288,18 +326,19 @@ class Memory:
         Returns:
             Pairs and passages, the oldest first, each with its `text`, `source` and `id`.
         """
-        request = self._request([question], "hybrid")
-        return _cited(request, *find_evidence(self._base, self._settings.answering, request))
+        return self.replier.recall(_parse(question), "hybrid")[0].evidence
 
     def fast_weights(self) -> FastWeights:
-        """Loads Δ, as `jaxmem.logits` takes it. Under the gated rule, it is what `export` writes.
+        """Loads Δ, as `jaxmem.logits` takes it. Under the gated rule, `graft` makes it anew.
 
         Returns:
             A `LowRank` for each `Site`, with `a` [inputs, rank] and `b` [rank, outputs]. The
                 dictionary is empty if nothing has been written.
         """
-        log = self._opened.read()
-        return as_low_rank(self._replay, log, self._current(log), None, self._report)
+        state = self.replier.state()
+        with self.opened.reading() as db:
+            header, log = db.header(), db.rows()
+        return as_low_rank(self._writer.replay, header, log, state, None, self._report)
 
     def ask(
         self, questions: str | Sequence[str], *, agent: str = "hybrid", seed: int | None = None
@@ -314,23 +353,28 @@ class Memory:
         Returns:
             For each question, the `question`, its `answer`, the `evidence`, and `known`.
         """
+        return list(self.ask_each(questions, agent=agent, seed=seed))
+
+    def ask_each(
+        self, questions: str | Sequence[str], *, agent: str = "hybrid", seed: int | None = None
+    ) -> Iterator[Reply]:
+        """As `ask`, but gives each reply as soon as it and those before it are finished.
+
+        Args:
+            questions: one question, or several.
+            agent: as for `ask`.
+            seed: as for `ask`.
+
+        Returns:
+            An iterator over the replies, in order.
+        """
         questions = [questions] if isinstance(questions, str) else questions
         require(
             all(isinstance(question, str) for question in questions),
             "`ask` takes questions as strings. `generate` takes messages.",
         )
         require(all(question.strip() for question in questions), "A question is empty.")
-        request, answering = self._request(questions, agent, seed), self._settings.answering
-        uses, replies = self._settings.agent(agent), list[Reply]()
-        for first in range(0, len(questions), answering.batch):
-            self._report("answering", first, len(questions))
-            some = slice(first, first + answering.batch)
-            found = answer(self._base, answering, uses, request._replace(chats=request.chats[some]))
-            replies += [
-                Reply(question, text, _cited(request, lines), known)
-                for question, (text, lines, known) in zip(questions[some], found, strict=True)
-            ]
-        return replies
+        return self.replier.answers(questions, agent, seed)
 
     def generate(self, messages: Messages, *, agent: str = "hybrid") -> str:
         """Generates the next reply of a chat. The messages are not stored.
@@ -354,15 +398,13 @@ class Memory:
         Returns:
             An iterator over pieces of text, which join to the reply.
         """
-        batch = [self._request([messages], agent)]
-        so_far, _ = respond(self._base, self._settings.answering, batch)
-        return pieces(text for [text] in so_far)
+        return self.replier.pieces(self.replier.chat_request(_parse(messages), agent))
 
     @staticmethod
     def generate_batch(
         memories: Sequence["Memory"], chats: Sequence[Messages], *, agent: str = "hybrid"
     ) -> list[str]:
-        """Runs `generate` for several memories, decoding together where their shapes allow.
+        """Runs `generate` for several memories, decoding together those that share a model.
 
         Args:
             memories: the memory for each chat.
@@ -373,30 +415,25 @@ class Memory:
             Each chat's reply, in order.
         """
         require(len(memories) == len(chats), "Pass one chat for each memory.")
-        users = [m._request([chat], agent) for m, chat in zip(memories, chats, strict=True)]
-        groups = defaultdict(list)
-        for number, (memory, user) in enumerate(zip(memories, users, strict=True)):
-            delta = user.fast_weights
-            shapes = (
-                min(len(delta.entries.owners), LONGEST_ANSWER)
-                if isinstance(delta, Bank)
-                else frozenset((site, len(b)) for site, (_, b) in delta.items())
-            )
-            groups[memory._base, memory._settings.answering, shapes].append(number)
-        texts: dict[int, str] = {}
-        for (base, answering, _), numbers in groups.items():
-            for first in range(0, len(numbers), answering.batch):
-                some = numbers[first : first + answering.batch]
-                answers, _ = respond(base, answering, [users[number] for number in some])
-                texts |= zip(some, whole(answers), strict=True)
-        return [texts[number] for number in range(len(users))]
+        pairs = zip(memories, map(_parse, chats), strict=True)
+        requests = [memory.replier.chat_request(chat, agent).request for memory, chat in pairs]
+        groups, texts = defaultdict(list), dict[int, str]()
+        for number, memory in enumerate(memories):
+            groups[memory.opened.base].append(number)
+        for numbers in groups.values():
+            replies = memories[numbers[0]].replier.texts(requests[n] for n in numbers)
+            texts |= zip(numbers, replies, strict=True)
+        return [texts[number] for number in range(len(requests))]
 
-    def export(self, out: str | Path, *, max_rank: int | None = None) -> Exported:
-        """Writes Δ as a PEFT adapter, with the prompt's prefix and the notes beside it.
+    def export(
+        self, out: str | Path, *, max_rank: int | None = LARGEST_RANK, settings: Sequence[str] = ()
+    ) -> Exported:
+        """Writes Δ as a PEFT adapter, with its chat template and the notes beside it.
 
         Args:
             out: the folder for the adapter.
-            max_rank: compress Δ to at most this rank.
+            max_rank: compress Δ to at most this rank. The default is vLLM's limit; None is none.
+            settings: `graft.KEY=VALUE` strings, for the rule that a gated memory is exported by.
 
         Returns:
             The adapter's `rank`, the number of pairs `asked`, and how many of those the memory
@@ -404,72 +441,34 @@ class Memory:
                 questions were asked, and how many of their replies it leaves `unchanged`.
         """
         check_export(out := Path(out).expanduser(), max_rank)
-        log = self._opened.read()
-        if log.pending:
-            _log.warning("%d observed messages are left out: flush them first.", len(log.pending))
-        state = self._current(log)
-        return export_adapter(self._replay, log, state, out, max_rank, self._report)
+        require(
+            self.opened.settings.rule == "gated" or not settings,
+            "Settings would have no effect on this export: the adapter is Δ itself.",
+        )
+        require_only(settings, "graft.", "an export")
+        replay = with_fields(self._writer.replay, settings=override(self.opened.settings, settings))
+        state = self.replier.state()
+        with self.opened.reading() as db:
+            header, log = db.header(), db.rows()
+        if pending := sum(row.part is None for row in log):
+            _log.warning("%d observed messages are left out: flush them first.", pending)
+        return export_adapter(replay, header, log, state, out, max_rank, self._report)
 
-    def _with_pairs(self, entries: Sequence[Entry], log: Log, source: str) -> tuple[Entry, ...]:
-        name, scratch = Path(source).name, self._folder.unfinished(source)
-        extracting = EntryExtractor(self._base, self._settings, log.seed, scratch)
-        earlier = (entry for part in log.parts for entry in part.entries)
-        found = extracting.with_pairs(entries, earlier, within(name, self._report))
-        warn_of_long_pairs(self._base.tokenizer, name, found)
+    def _with_pairs(
+        self, entries: Sequence[Entry], earlier: Sequence[Entry], source: str
+    ) -> Sequence[Entry]:
+        if not entries:
+            return ()
+        folder, base, settings, header = self.opened
+        with self.opened.reading() as db:
+            alike = db.rows_by(short_hash(entry.text) for entry in entries if entry.text)
+        known = [*(row.entry for row in alike if row.part is not None), *earlier]
+        extracting = EntryExtractor(base, settings, header.seed, folder.unfinished(source))
+        found = extracting.with_pairs(
+            entries, known, within(name := Path(source).name, self._report)
+        )
+        warn_of_long_pairs(base.tokenizer, name, found)
         return found
-
-    def _commit(self, log: Log, before: Log, finished: Iterable[str] = ()) -> None:
-        """The old weights go only after the new log is in place, so either is whole."""
-        weights = self._replay.weights(log, self._report, save=True, before=before)
-        name = weight_names(log)[-1]
-        self._folder.write(replace(log, usage=weights.usage))
-        self._folder.sweep(name, finished)
-        self._state = name, weights.state
-        if weights.evicted > before.usage.evicted:
-            _log.warning(
-                "The weights are full: they have %d slots, and have had to clear %d. "
-                "Older answers fade from them, and stay as notes.",
-                weights.usage.capacity,
-                weights.evicted,
-            )
-
-    def _current(self, log: Log) -> MemoryState:
-        if (name := weight_names(log)[-1]) != self._state[0]:
-            if not (weights := load_weights(self._folder.weights(name))):
-                weights = self._replay.weights(log, self._report, save=False)
-                with suppress(InputError), self._folder.locked(wait=0):  # it may be read-only
-                    if weights.state.fast_weights and self._opened.read() == log:
-                        save_weights(self._folder.weights(name), weights)
-            self._state = name, weights.state
-        return self._state[1]
-
-    def _request(
-        self, chats: Sequence[Messages], agent: str, seed: int | None = None
-    ) -> ChatRequest:
-        if agent not in _AGENTS:
-            raise unknown("agent", agent, _AGENTS)
-        uses, log, index = self._settings.agent(agent), self._opened.read(), None
-        if uses.evidence:
-            if self._index is None or self._index[0] != (log, uses.evidence):
-                made = index_of(log, uses, self._base.tokenizer, self._settings.roles)
-                self._index = (log, uses.evidence), made
-            index = self._index[1]
-        delta = self._current(log).fast_weights if uses.reading.rule else {}
-        parsed = [_parse(chat) for chat in chats]
-        return ChatRequest(parsed, delta, index, log, log.seed if seed is None else seed)
-
-
-def _now() -> str:
-    return datetime.now().astimezone().isoformat(timespec="seconds")
-
-
-def _cited(request: ChatRequest, lines: Sequence[str]) -> list[Evidence]:
-    if request.evidence is None:
-        return []
-    places = [(source, entry.id) for source, entry in request.log.entries()]
-    return [
-        Evidence(as_written(line), *places[request.evidence.turn_numbers[line]]) for line in lines
-    ]
 
 
 def _parse(messages: Messages) -> list[Message]:

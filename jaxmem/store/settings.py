@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from jaxmem.data.endpoint import Endpoint
 from jaxmem.errors import require
@@ -13,6 +13,7 @@ from jaxmem.memory.gated import Gated
 from jaxmem.memory.graft import Graft
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.sgd import Sgd
+from jaxmem.models.checkpoint import DtypeName
 from jaxmem.models.template import Prompt
 from jaxmem.rollout.agents import Agent, AgentSettings, DecodeConfig, RuleName, make_agent
 from jaxmem.rollout.extraction import Extraction
@@ -42,7 +43,7 @@ class MemoryPrompts:
 
 @dataclass(frozen=True)
 class MemorySettings:
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: DtypeName = "auto"
     roles: tuple[Literal["system", "user", "assistant", "tool"], ...] = ("user",)
     """Whose messages are written into Δ. The assistant's and tools' can still be found as text."""
     span_tokens: int = 64
@@ -92,6 +93,25 @@ def restore(stored: Mapping[str, Any], changes: Sequence[str]) -> MemorySettings
     _require_plain_optimizer(stored)
     kept = {k: v for k, v in without_old_defaults(stored).items() if not k.startswith("extractor.")}
     return override(override(MemorySettings(), as_assignments(kept)), changes)
+
+
+def require_effect(before: MemorySettings, settings: MemorySettings) -> None:
+    """Refuses a change of a setting that the others leave unused."""
+    needs = {f"{rule}.": f"rule={rule}" for rule in get_args(RuleName) if rule != settings.rule}
+    if not settings.extractor.url:
+        needs["extractor."] = "--extractor URL"
+    for name in ("extraction", "answering"):
+        if not getattr(settings, name).sampler.temperature:
+            needs[f"{name}.sampler.top_"] = f"an {name}.sampler.temperature above 0"
+    old = flatten(before)
+    for key in (key for key, value in flatten(settings).items() if value != old[key]):
+        for start, need in needs.items():
+            require(not key.startswith(start), f"{key} would have no effect. It needs {need}.")
+
+
+def require_only(changes: Sequence[str], start: str, what: str) -> None:
+    for key in (change.partition("=")[0].strip() for change in changes):
+        require(key.startswith(start), f"{key} would have no effect on {what}.")
 
 
 def _require_plain_optimizer(values: Mapping[str, Any]) -> None:

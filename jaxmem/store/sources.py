@@ -1,89 +1,148 @@
-"""Changes to a log's sources: one is added, edited, moved or forgotten."""
+"""What learning a source changes in the log: it is new, edited, moved or the same."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from pathlib import Path, PurePath
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from jaxmem.errors import require, unknown
-from jaxmem.store.log import CHAT, Entry, Log, Part, label, source_of
+from jaxmem.data.dates import date_in
+from jaxmem.data.files import digest
+from jaxmem.data.records import UserRecord
+from jaxmem.errors import require
+from jaxmem.store.database import Database
+from jaxmem.store.entries import entries_of, now, with_unique_ids
+from jaxmem.store.log import CHAT, Entry, Log, LogRow, Source, pair_id
+from jaxmem.store.marks import sentence_hashes, without_marked, without_marked_headings
+from jaxmem.store.tables import short_hash
 
 
-def _with_parts(log: Log, parts: Sequence[Part]) -> Log:
-    return replace(log, parts=tuple(part for part in parts if part.entries or part.forgotten))
+@dataclass(frozen=True)
+class Edit:
+    """One source's change. What stays keeps its place, and so is no newer than its corrections."""
+
+    source: Source
+    outcome: str
+    was: str | None = None
+    """Its name until now."""
+    kept: Sequence[tuple[LogRow, Entry]] = ()
+    """Each as it now is, since its id may be its place, and its title may be the file name."""
+    removed: Log = ()
+    new: Sequence[Entry] = ()
+
+    @property
+    def pairs(self) -> int:
+        return sum(len(e.pairs) for e in (*(entry for _, entry in self.kept), *self.new))
 
 
-def moved(log: Log, source: str, digest: str) -> Log | None:
-    """The log with `source` in place of a file that held the same and is gone, if there is one."""
-    same = (Path(part.source) for part in log.parts if part.digest == digest)
-    old = next((str(path) for path in same if path.is_absolute() and not path.exists()), None)
-    parts = [replace(part, source=source) if part.source == old else part for part in log.parts]
-    return _with_parts(log, parts) if old and Path(source).is_absolute() else None
+def apply_edits(edits: Iterable[Edit], db: Database) -> None:
+    for edit in edits:
+        db.set_source(edit.source, edit.was)
+        db.remove(edit.removed)
+        for row, entry in edit.kept:
+            if row.entry != entry:
+                db.change(row, entry, row.part)
+        db.add(edit.source.name, db.next_part(), edit.new)
 
 
-def edited(log: Log, source: str, digest: str, entries: Sequence[Entry]) -> tuple[Log, list[Entry]]:
-    """The log with what the source still holds, each entry in its old place, and what is new.
+def without_forgotten_pairs(entries: Iterable[Entry], source: Source) -> list[Entry]:
+    gone = set(source.forgotten)
+    return [
+        replace(x, pairs=tuple(p for p in x.pairs if pair_id(p) not in gone)) if x.text else x
+        for x in entries
+    ]
 
-    So an edit to one line does not make the others newer than their corrections.
-    """
-    gone = Counter(x for part in log.parts if part.source == source for x in part.forgotten)
+
+def _matched(rows: Log, entries: Sequence[Entry]) -> tuple[dict[int, int], list[int]]:
+    """Each row's place among the entries, by its number, and the places that no row has."""
     places = defaultdict(list)
     for place, entry in reversed(list(enumerate(entries))):
         places[entry.fingerprint].append(place)
-
-    def kept(part: Part) -> Part:
-        found = (
-            replace(old, id=entries[places[old.fingerprint].pop()].id)
-            for old in part.entries
-            if places[old.fingerprint]
-        )
-        return replace(part, digest=digest, entries=tuple(found))
-
-    parts = [kept(part) if part.source == source else part for part in log.parts]
-    new = sorted(place for mark, left in places.items() for place in left[gone[mark] :])
-    return _with_parts(log, parts), [entries[place] for place in new]
+    found = ((row.number, places[row.entry.fingerprint]) for row in rows)
+    matched = {number: left.pop() for number, left in found if left}
+    return matched, sorted(place for left in places.values() for place in left)
 
 
-def without(log: Log, source: str, message: str | None = None) -> Log:
-    """The log without a source, every file under a folder or, given an id, one message."""
-    if message is None:
-        parts = [part for part in log.parts if not PurePath(part.source).is_relative_to(source)]
-        return replace(log, parts=tuple(parts), pending=() if source == CHAT else log.pending)
-
-    def others(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
-        return tuple(entry for entry in entries if entry.id != message)
-
-    def cut(part: Part) -> Part:
-        marks = (e.fingerprint for e in part.entries if e.id == message and source != CHAT)
-        return replace(part, entries=others(part.entries), forgotten=(*part.forgotten, *marks))
-
-    log = _with_parts(log, [cut(part) if part.source == source else part for part in log.parts])
-    return replace(log, pending=others(log.pending)) if source == CHAT else log
+def _entries(records: Sequence[UserRecord], source: Source) -> list[Entry]:
+    stem = Path(source.name).stem if Path(source.name).is_absolute() else ""
+    entries = with_unique_ids(entries_of(records, date_in(stem) if stem else now(), stem))
+    return without_marked_headings(entries, source)
 
 
-def find(log: Log, name: str) -> tuple[str, str | None]:
-    """What `name` means: a source, by the end of its path; `SOURCE#ID`; an id; or a folder."""
-    sources = list(
-        dict.fromkeys([*(part.source for part in log.parts), *[CHAT] * bool(log.pending)])
-    )
-    require(bool(sources), "The memory is empty, so there is nothing to forget.")
-    require(bool(name.strip()), "Name a source or a message to forget.")
-    messages = dict.fromkeys((source, entry.id) for source, entry in log.entries() if entry.id)
+def _edit(
+    db: Database, old: Source, name: str, records: Sequence[UserRecord], outcome: str
+) -> Edit:
+    rows, source = db.rows_of(old.name), replace(old, name=name, digest=digest(records))
+    entries = _entries(records, source)
+    before = entries if old.name == name else _entries(records, old)
+    places, others = _matched(rows, before)
+    now_is = {number: entries[place] for number, place in places.items()}
 
-    def meant(text: str) -> list[str]:
-        tail = PurePath(text).parts
-        exact = [source for source in sources if source in (text, source_of(text))]
-        return exact or [s for s in sources if tail and PurePath(s).parts[-len(tail) :] == tail]
+    # What is left of a passage may be in the log already, from an earlier edit.
+    unmatched = [row for row in rows if row.number not in places]
+    rest = without_marked([entries[place] for place in others], source)
+    places, new = _matched(unmatched, rest)
+    now_is |= {number: rest[place] for number, place in places.items()}
+    kept = [(x, replace(now_is[x.number], pairs=x.entry.pairs)) for x in rows if x.number in now_is]
+    removed = [row for row in rows if row.number not in now_is]
+    return Edit(source, outcome, old.name, kept, removed, [rest[place] for place in new])
 
-    found: list[tuple[str, str | None]] = [(source, None) for source in meant(name)]
-    for cut in (place for place, letter in enumerate(name) if letter == "#" and not found):
-        found += [m for source in meant(name[:cut]) if (m := (source, name[cut + 1 :])) in messages]
-    found = found or [message for message in messages if message[1] == name]
-    if not found and any(PurePath(source).is_relative_to(source_of(name)) for source in sources):
-        return source_of(name), None
-    if not found:
-        raise unknown("source or message", name, (PurePath(source).name for source in sources))
-    choices = " or ".join(label(*choice) for choice in found[:3])
-    require(len(found) == 1, f"{name!r} could be {choices}. Give it in full.")
-    return found[0]
+
+def _predecessor(
+    db: Database,
+    files: Sequence[Source],
+    gone: Collection[str],
+    name: str,
+    records: Sequence[UserRecord],
+) -> Source:
+    """The file that was moved here, or a new source with what was forgotten of any that it copies.
+
+    Another name needs all that the old file held, so that a file from the same template is not
+    taken for an edit, which would remove the rest.
+    """
+    new, held = Source(name), digest(records)
+    if moved := next((x for x in files if x.digest == held and x.name in gone), None):
+        return moved
+    entries = _entries(records, new)
+    own = {hashed for entry in entries for hashed in sentence_hashes(entry)}
+    texts = (entry.text or pair_id(entry.pairs[0]) for entry in entries)
+    sharing = {row.source for row in db.rows_by(map(short_hash, texts))}
+    for old in (x for x in files if x.name in gone or x.name in sharing or x.digest == held):
+        hits = (old.forgotten or old.marks) and without_marked(
+            entries, replace(old, name=name)
+        ) != entries
+        if old.name in gone and (hits or old.name in sharing):
+            has = [own.issuperset(sentence_hashes(row.entry)) for row in db.rows_of(old.name)]
+            if all(has) or (Path(old.name).name == Path(name).name and 2 * sum(has) > len(has)):
+                return old
+        if hits:
+            new = Source(name, "", new.forgotten + old.forgotten, new.marks + old.marks)
+    return new
+
+
+def plan_edits(db: Database, read: Mapping[str, Sequence[UserRecord]]) -> list[Edit]:
+    @cache
+    def files() -> tuple[list[Source], set[str]]:
+        """Those that a new file may come from, and the names of those that are gone."""
+        every = [source for source in db.sources() if Path(source.name).is_absolute()]
+        gone = {x.name for x in every if x.name not in read and not Path(x.name).exists()}
+        return [x for x in every if x.name in gone or x.forgotten or x.marks], gone
+
+    def edit_of(name: str, records: Sequence[UserRecord]) -> Edit:
+        require(name != CHAT, f"{CHAT!r} is the source of observed messages.")
+        if (old := db.source(name)) is None and Path(name).is_absolute() and files()[0]:
+            old = _predecessor(db, *files(), name, records)
+            files()[1].discard(old.name)
+        if old is None or not old.digest:
+            return _edit(db, old or Source(name), name, records, "new")
+        if old.digest != digest(records):
+            return _edit(db, old, name, records, "changed")
+        if old.name != name:
+            return _edit(db, old, name, records, "moved")
+        return Edit(old, "unchanged", name, [(row, row.entry) for row in db.rows_of(name)])
+
+    edits = [edit_of(name, records) for name, records in read.items()]
+    db.require_room(sum(len(edit.new) - len(edit.removed) for edit in edits))
+    return edits

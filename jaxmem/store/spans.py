@@ -43,18 +43,17 @@ def spans_of(entry: Entry, tokenizer: Tokenizer, settings: MemorySettings) -> li
 def pair_contexts(log: Log, tokenizer: Tokenizer, settings: MemorySettings) -> Contexts:
     """A pair's span is the first that has its answer, from that of the pair before it on.
 
-    A context never reaches into another source, so forgetting a file changes no other's slots.
+    A context never reaches into another source.
     """
     latest: dict[str, list[int]] = defaultdict(list)
     found: list[list[int]] = []
-    for part in log.parts:
-        for entry in part.entries:
-            spans, place = spans_of(entry, tokenizer, settings), 0
-            contexts = contexts_of(spans, latest[part.source])
-            texts = [tokenizer.decode(span.ids) for span in spans]
-            for _, answer in entry.pairs:
-                place = next((n for n in range(place, len(spans)) if answer in texts[n]), place)
-                found.append(contexts[place] if spans else [])
-            if spans:
-                latest[part.source] = contexts[-1]
+    for _, source, _, entry in log:
+        spans, place = spans_of(entry, tokenizer, settings) if entry.text else [], 0
+        contexts = contexts_of(spans, latest[source])
+        texts = [tokenizer.decode(span.ids) for span in spans] if len(spans) > 1 else []
+        for _, answer in entry.pairs:
+            place = next((n for n in range(place, len(texts)) if answer in texts[n]), place)
+            found.append(contexts[place] if spans else [])
+        if spans:
+            latest[source] = contexts[-1]
     return {(note.question, note.answer): found[note.span] for note in written_notes(log)}

@@ -21,6 +21,7 @@ _HAS_VERB = (
 _NO_SUBJECT = r"(?:if|suppose|say|imagine|assuming|tell|remind|for|in|on|at|with|about|as|of)\b"
 _GREETING = re.compile(r"^(?:(?:hi|hey|hello|ok|okay|so|also|btw|well)[,!]? )+", re.IGNORECASE)
 _UNMARKED = re.compile(
+    r"(?!what (?:is|was) \w+ (?:is|was) )"
     r"(?:(?:what|where|when|who|which|why|how)(?:['’]?s| do| does| did| is| are| was| can| should)"
     r"|(?:do|can|could|should) (?:i|we)|how (?:much|many) \w+ (?:do|did|does)) [^.!,;:]*",
     re.IGNORECASE,
@@ -35,6 +36,12 @@ _TOLD = [
         rf"(?:, (?:since|as)|,? (?:because|now that|given that)) ({_OWN}.+?)\?",
     )
 ]
+_ABOUT_ME = re.compile(
+    r"(?:what|where|when|who|which|how (?:much|many|old))(?:['’]?s (?:my|our)|(?: \w+){0,2}? "
+    r"(?:(?:is|are|was|were|do|does|did) (?:my|our)|(?:did|am|was) i|do i (?:live|work)))"
+    r"\b(?!.*\b(?:best|options?|wrong|supposed|mean)\b)[^.!?\n,;:]{0,80}\??",
+    re.IGNORECASE,
+)
 _LONGEST = 1000  # characters of a question that are searched for a statement
 
 
@@ -46,7 +53,16 @@ def _told(sentence: str) -> str:
     return next((f"{match[1]}." for match in found if match), "")
 
 
+def sentences(text: str) -> list[str]:
+    found = (s.strip() for line in text.split("\n") for s in sentencex.segment("en", line))
+    return list(filter(None, found))
+
+
 def statements(text: str) -> str:
     """Without its questions, but with any fact that one of them tells."""
-    sentences = (s.strip() for line in text.split("\n") for s in sentencex.segment("en", line))
-    return " ".join(filter(None, map(_told, sentences)))
+    return " ".join(filter(None, map(_told, sentences(text))))
+
+
+def asks_for_own_fact(text: str) -> bool:
+    """As "What is my locker code?" does. It leaves out advice, such as "What should I cook?"."""
+    return bool(_ABOUT_ME.fullmatch(_GREETING.sub("", text.strip()[:_LONGEST])))

@@ -1,4 +1,4 @@
-"""A log's writes, and its fast weights as a file.
+"""A log's writes, and as a file the fast weights of any rule but `gated`.
 
 A file of weights is named by all the writes that went into it, so it can never be out of date.
 """
@@ -12,14 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import msgspec
 import numpy as np
 
-from jaxmem.data.arrays import load_arrays, named_leaves, save_arrays
+from jaxmem.data.arrays import load_arrays, save_arrays
 from jaxmem.data.files import digest
-from jaxmem.envs.spans import ready_pairs, with_contexts
-from jaxmem.memory.bank import Bank, Entries, Slots
-from jaxmem.memory.gate import Encoder
+from jaxmem.envs.spans import ready_pairs
 from jaxmem.memory.graft import GraftState
 from jaxmem.memory.rows import Pairs
 from jaxmem.memory.rule import MemoryState
@@ -28,7 +25,7 @@ from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.notes import Note, with_corrections
 from jaxmem.rollout.relevance import LONGEST_QUESTION
 from jaxmem.store.entries import notes_of
-from jaxmem.store.log import Entry, Log, Usage
+from jaxmem.store.log import Entry, Header, Log, Usage
 
 FORMAT = 1
 PAIRS_PER_WRITE = 64
@@ -47,8 +44,6 @@ class Weights(NamedTuple):
 
     @property
     def usage(self) -> Usage:
-        if isinstance(bank := self.state.fast_weights, Bank):
-            return Usage(int(bank.slots.used.sum()), len(bank.slots.used))
         if isinstance(store := self.state.rule_state, GraftState):
             return Usage(int((store.order > 0).sum()), len(store.order), self.evicted)
         if self.state.rule_state is None:
@@ -66,10 +61,9 @@ def written_notes(log: Log) -> Iterator[Note]:
 
     Answers to one question are joined if one text gave them, or a file of pairs for one time.
     """
-    notes, entries = notes_of(log), list(log.entries())
     together: dict[Any, dict[str, Note]] = defaultdict(dict)
-    for number, note in enumerate(notes):
-        source, entry = entries[note.turn]
+    for number, note in enumerate(notes_of(log)):
+        _, source, _, entry = log[note.turn]
         answers = together[note.question, note.turn if entry.text else (source, entry.time)]
         answers.pop(note.answer, None)
         answers[note.answer] = note._replace(span=number)
@@ -93,12 +87,13 @@ def planned_writes(log: Log) -> list[Texts]:
     return writes
 
 
-def weight_names(log: Log) -> list[str]:
+def weights_start(header: Header) -> str:
+    return digest(FORMAT, header.model.sha256, header.settings, header.seed)
+
+
+def weight_names(header: Header, log: Log) -> list[str]:
     """The names of the weights before the first write, and after each."""
-    start = digest(FORMAT, log.model.sha256, log.settings, log.seed)
-    if log.settings["rule"] == "gated":  # a bank depends on the text too, and not on its writes
-        return [start, digest(start, msgspec.to_builtins(log.parts))]
-    return list(accumulate(planned_writes(log), digest, initial=start))
+    return list(accumulate(planned_writes(log), digest, initial=weights_start(header)))
 
 
 def fits(tokenizer: Tokenizer, pair: tuple[str, str], widths: tuple[int, int] = _LONG) -> bool:
@@ -115,12 +110,11 @@ def warn_of_long_pairs(tokenizer: Tokenizer, source: str, entries: Sequence[Entr
         )
 
 
-def pairs_of(tokenizer: Tokenizer, texts: Texts, rows: int, contexts: Contexts) -> Pairs:
+def pairs_of(tokenizer: Tokenizer, texts: Texts, rows: int) -> Pairs:
     """Those that are short enough to write, as one span's, in one of only two shapes."""
     kept = [pair for pair in texts if fits(tokenizer, pair)]
     widths = _SHORT if all(fits(tokenizer, pair, _SHORT) for pair in kept) else _LONG
-    table = ready_pairs([kept], tokenizer, False, (rows, *widths))
-    return with_contexts(table, [contexts.get(p, []) for p in kept] + [[]] * (rows - len(kept)))
+    return ready_pairs([kept], tokenizer, False, (rows, *widths))
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
@@ -130,22 +124,14 @@ def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
 def save_weights(path: Path, weights: Weights) -> None:
     delta, state = weights.state
     tensors: dict[str, Any] = {"evicted": weights.evicted}
-    if isinstance(delta, Bank):
-        tensors, delta = tensors | {f"bank{k}": x for k, x in named_leaves(delta).items()}, {}
     for site, change in delta.items():
         tensors |= {f"{site.layer}/{site.projection}/{n}": x for n, x in change._asdict().items()}
     if state is not None:
         tensors |= state._asdict() if isinstance(state, GraftState) else {"used": state}
     arrays = {name: np.asarray(x) for name, x in tensors.items()}
-    save_arrays(path, arrays | {"checksum": _checksum(arrays)}, {"format": str(FORMAT)})
-
-
-def _bank(tensors: dict[str, Any]) -> Bank:
-    def part(name: str, kind: Any) -> Any:
-        return kind(*(tensors[f"bank.{name}.{field}"] for field in kind._fields))
-
-    tables = part("slots", Slots), part("entries", Entries), part("encoder", Encoder)
-    return Bank(*tables, *(tensors[f"bank.{field}"] for field in Bank._fields[len(tables) :]))
+    save_arrays(
+        path, arrays | {"checksum": _checksum(arrays)}, {"format": str(FORMAT)}, private=True
+    )
 
 
 def load_weights(path: Path) -> Weights | None:
@@ -155,8 +141,6 @@ def load_weights(path: Path) -> Weights | None:
         if "checksum" in arrays and not np.array_equal(arrays.pop("checksum"), _checksum(arrays)):
             return None
         tensors = jax.device_put(arrays)
-        if "bank.threshold" in tensors:
-            return Weights(MemoryState(_bank(tensors)))
         sites = [name.removesuffix("/a") for name in tensors if name.endswith("/a")]
         delta = {
             Site(int(s.split("/")[0]), s.split("/")[1]): LowRank(

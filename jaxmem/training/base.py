@@ -5,7 +5,6 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxmem.errors import require
 from jaxmem.models.adapter import Adapter
 from jaxmem.models.checkpoint import resolve_dtype
 from jaxmem.models.decoder import Decoder
@@ -36,12 +35,9 @@ def narrowed(arrays: Arrays, dtype: DTypeLike) -> Arrays:
 
 
 def make_base(config: Training, master: Decoder) -> BaseModel:
-    require(
-        not (config.learn.model and master.config.experts),
-        "learn.model cannot train a mixture of experts: nothing would keep their loads even. "
-        "Use learn.adapter on attention.",
-    )
-    model = narrowed({"model": master}, resolve_dtype(config.dtype))["model"]
+    model = master
+    if config.dtype != "int8":
+        model = narrowed({"model": master}, resolve_dtype(config.dtype))["model"]
     if config.learn.adapter:  # or every step would copy a scanned model to cut it there
         model = model.cut_at(config.adapter.first_layer(model))
     return BaseModel(model, config.adapter)

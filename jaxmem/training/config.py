@@ -190,6 +190,10 @@ class Training(Settings):
         super().__post_init__()
         require_positive(self, "steps", "batch", "micro_batch", "evaluate_every", "save_every")
         require(self.rows % self.micro_batch == 0, f"micro_batch must divide a step's {self.rows}.")
+        require(
+            not (self.learn.model and self.dtype == "int8"),
+            "Weights in int8 are frozen. Train learn.adapter, or choose another dtype.",
+        )
         scores = self.objective in ("ranker", "rubric")
         require(
             scores == bool(self.learn.head),

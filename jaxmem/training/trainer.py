@@ -8,9 +8,11 @@ from typing import Any
 from jaxmem.data.hub import checkpoint_folder
 from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require
+from jaxmem.evaluation.agent_specs import make_specs
 from jaxmem.evaluation.benchmarks import find_benchmark
 from jaxmem.evaluation.settings import Settings
-from jaxmem.models.checkpoint import load_model
+from jaxmem.models.checkpoint import load_config, load_model
+from jaxmem.models.config import DecoderConfig
 from jaxmem.models.export import export_model
 from jaxmem.models.mesh import local, make_mesh, off_the_mesh
 from jaxmem.models.processes import as_one_run, connect, from_leader, in_all
@@ -18,6 +20,7 @@ from jaxmem.models.sharding import placed
 from jaxmem.models.tokenizer import load_tokenizer
 from jaxmem.models.toy import write_toy_checkpoint
 from jaxmem.rollout.agents import seed_key
+from jaxmem.rollout.params import require_fit
 from jaxmem.rollout.upgrades import as_begun
 from jaxmem.settings import TOY, with_defaults
 from jaxmem.training.base import make_base, starting_arrays
@@ -77,6 +80,7 @@ def train(
         in_all(partial(require_reach, checkpoints, name))
         report("loading the model", 0, 1)
         source = _toy(config, splits, folder) if config.model == TOY else config.model
+        _require_trainable(config, load_config(source))
         if config.learn.model:
             master = load_model(source, "float32", mesh=mesh, master=True)
         else:
@@ -98,6 +102,18 @@ def train(
             trained = base.replace(model=exact).current(arrays)
             export_model(trained, checkpoint_folder(source, weights=False), folder / "model")
         return from_leader(lambda: result)
+
+
+def _require_trainable(config: Training, shape: DecoderConfig) -> None:
+    """Before the weights are downloaded."""
+    require(
+        not (config.learn.model and shape.experts),
+        "learn.model cannot train a mixture of experts: nothing would keep their loads even. "
+        "Use learn.adapter on attention.",
+    )
+    if config.objective in ("meta", "grpo"):
+        name = config.grpo.agent if config.objective == "grpo" else "weights"
+        require_fit(make_specs([name], False, config)[0].agent, shape)
 
 
 def _toy(config: Training, splits: Splits, out: Path) -> Path:

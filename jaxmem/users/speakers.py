@@ -7,6 +7,7 @@ from functools import cache, cached_property
 import jax
 
 from jaxmem.batching import bucket, take
+from jaxmem.data.endpoint import without_thinking
 from jaxmem.errors import require
 from jaxmem.models.checkpoint import load_model
 from jaxmem.models.decoder import Decoder
@@ -68,8 +69,8 @@ def make_speaker(user: User, dtype: str = "auto") -> Speaker:
 
     def remote(text: str, lines: Lines, seed: int) -> str:
         text += _layout(lines)
-        reply = user.complete(text, user.max_tokens, user.temperature)
-        return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
+        reply = user.complete(text, user.temperature)
+        return without_thinking(reply).strip()
 
     return remote if user.url else _Local(user.model, Sampler(user.temperature), dtype)
 

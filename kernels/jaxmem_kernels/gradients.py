@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxmem_kernels.batching import in_groups, project_folded
 from jaxmem_kernels.kernel import Kernels
+from jaxmem_kernels.reference import precision_for
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -42,7 +43,9 @@ def _typed_as(inputs: Any, *gradients: Any) -> Any:
 def _project_backward(kernels: Kernels, inputs: Any, dy: jax.Array) -> Any:
     x, w, a, b = inputs
     dx = project(kernels, dy, None if w is None else w.T, b.T, a.T)
-    dw = None if w is None else x.astype(w.dtype).T @ dy
+    dw = (
+        None if w is None else jnp.matmul(x.astype(w.dtype).T, dy, precision=precision_for(w.dtype))
+    )
     return _typed_as(inputs, dx, dw, _outer(kernels, dy, b.T, x).T, _outer(kernels, x, a, dy))
 
 

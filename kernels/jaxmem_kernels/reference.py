@@ -4,13 +4,21 @@ import jax
 import jax.numpy as jnp
 
 
+def precision_for(dtype: jax.typing.DTypeLike) -> str:
+    """Unless told otherwise, an accelerator rounds float32 to TF32 or bfloat16 for a product."""
+    return "default" if dtype == jnp.bfloat16 else "highest"
+
+
 def projection(x: jax.Array, w: jax.Array) -> jax.Array:
     """y = x·W, multiplied in the type of `w` and summed in at least float32.
 
     On a CPU, XLA reaches the bfloat16 instructions only if the sum is asked for in float32.
     """
     total = jnp.promote_types(x.dtype, jnp.float32)
-    return jnp.matmul(x.astype(w.dtype), w, preferred_element_type=total).astype(x.dtype)
+    y = jnp.matmul(
+        x.astype(w.dtype), w, precision=precision_for(w.dtype), preferred_element_type=total
+    )
+    return y.astype(x.dtype)
 
 
 def exact_product(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from pyarrow import Table, parquet
 
 import jaxmem
 from jaxmem import Turn
@@ -63,6 +64,13 @@ def test_both_hotpot_layouts_give_the_same_tasks(tmp_path):
         for rs in (records, map(columns, records))
     )
     assert [e.questions for e in ours] == [e.questions for e in hubs] and len(ours) == 2
+    parquet.write_table(
+        Table.from_pylist(list(map(columns, records))), path := tmp_path / settings.source.name
+    )
+    assert [e.questions for e in read_search(path, settings)] == [e.questions for e in ours]
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(jaxmem.InputError, match="cannot be read as Parquet"):
+        read_search(path, settings)
     [question], task = ours[1].questions, ours[1].task
     assert (question.id, question.answer) == ("2x:1", "LABEL, 2; LABEL, 3")
     assert task.cues == ("Who built tower 2?", "Who built tower 2?", "Who built tower 3?")

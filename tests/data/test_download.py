@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 import jaxmem
-from jaxmem.data.download import Source, fetch
+from jaxmem.data.download import RemoteFile, fetch
 
 DATA = bytes(range(256)) * 10_000
 SHA256 = hashlib.sha256(DATA).hexdigest()
@@ -20,7 +20,7 @@ def test_a_broken_download_goes_on_and_is_then_kept(serve, fresh_cache, honours_
         start = int(asked[-1].removeprefix("bytes=").removesuffix("-"))
         return (206, {}, DATA[start:]) if honours_range else (200, {}, DATA)
 
-    source = Source(f"{serve(reply)}/set.json", SHA256)
+    source = RemoteFile(f"{serve(reply)}/set.json", SHA256)
     with pytest.raises(jaxmem.InputError, match=r"Get set\.json from http.* --data"):
         fetch(source)
     assert fetch(source).read_bytes() == fetch(source).read_bytes() == DATA
@@ -37,5 +37,5 @@ def test_a_broken_download_goes_on_and_is_then_kept(serve, fresh_cache, honours_
 )
 def test_a_wrong_download_says_what_to_get_and_is_not_kept(serve, fresh_cache, reply, cause):
     with pytest.raises(jaxmem.InputError, match=f"{cause}.*Get set.json from"):
-        fetch(Source(f"{serve(lambda _: reply)}/set.json", SHA256))
+        fetch(RemoteFile(f"{serve(lambda _: reply)}/set.json", SHA256))
     assert not list(fresh_cache.rglob("set.*"))

@@ -19,9 +19,16 @@ from jaxmem.evaluation.judge import Judge, longmemeval_checks
 from tests import samples
 from tests.samples import write_lines
 
+JSON = {"Content-Type": "application/json"}
 
-def said(text):
-    return 200, {}, json.dumps({"choices": [{"message": {"content": text}}]}).encode()
+
+def said(text, finish_reason="stop"):
+    choice = {"message": {"content": text}, "finish_reason": finish_reason}
+    return 200, JSON, json.dumps({"choices": [choice]}).encode()
+
+
+def refused(status, **error):
+    return status, JSON, json.dumps({"error": error}).encode()
 
 
 @pytest.fixture
@@ -67,13 +74,54 @@ def test_a_busy_server_is_asked_again_after_the_time_that_it_names(judge, monkey
     monkeypatch.setattr(time, "sleep", waits.append)
     monkeypatch.setenv("JAXMEM_JUDGE_KEY", "secret\n")
     ask, requests = judge(
-        (429, {"Retry-After": 7}, b""), (503, {"Retry-After": 9999}, b""), said("Hm"), said("yes")
+        (429, {"Retry-After": 7}, b""), (503, {"Retry-After": 9}, b""), said("yes")
     )
-    assert (ask(["?"]), ask(["?"]), waits) == (1, 1, [7, 120])
-    assert [body["max_tokens"] for *_, body in requests] == [256, 256, 256, 512]
-    assert {(path, h["Authorization"]) for path, h, _ in requests} == {
+    assert (ask(["?"]), ask(["?"]), waits) == (1, 1, [pytest.approx(7, abs=0.5), 9])
+    assert [(path, h["Authorization"]) for path, h, _ in requests] == 3 * [
         ("/v1/chat/completions", "Bearer secret")
-    }
+    ]
+
+
+def test_a_rate_limit_is_waited_out_for_minutes_but_a_spent_quota_is_not(judge, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    ask, _ = judge(*[refused(429, code="rate_limit_exceeded")] * 20, said("yes"))
+    assert ask(["?"]) == 1 and sum(waits) > 120
+    ask, _ = judge(*[refused(429, code="rate_limit_exceeded")] * 99)
+    assert ask(["?"]) is None
+    ask, _ = judge(refused(429, code="insufficient_quota"), retries=0)
+    with pytest.raises(jaxmem.InputError, match="quota"):
+        ask(["?"])
+
+
+def test_cut_off_reasoning_is_no_verdict_and_gets_more_room(judge, tmp_path):
+    ask, requests = judge(*[said("At first sight: yes", "length")] * 3, said("No."), retries=1)
+    assert ask(["?"]) is None and not list(tmp_path.iterdir())
+    assert ask(["?"]) == 0
+    assert [body["max_completion_tokens"] for *_, body in requests] == [256, 512] * 2
+
+
+@pytest.mark.parametrize(
+    ("parameter", "left"),
+    [
+        ("temperature", {"max_completion_tokens"}),
+        ("max_completion_tokens", {"max_tokens", "temperature"}),
+    ],
+)
+def test_a_parameter_that_the_model_rejects_is_not_sent_again(judge, parameter, left):
+    ask, requests = judge(refused(400, param=parameter), said("yes"), said("no"))
+    assert (ask(["a"]), ask(["b"])) == (1, 0)
+    assert [body.keys() - {"model", "messages"} for *_, body in requests[1:]] == [left] * 2
+
+
+def test_what_is_set_for_openai_goes_to_no_other_server(judge, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "CUSTOM_HEADERS"):
+        monkeypatch.setenv(f"OPENAI_{name}", "X-Own: private")
+    ask, requests = judge(said("yes"), (307, {"Location": "/elsewhere"}, b""))
+    assert ask(["a"]) == 1
+    assert "private" not in str(requests[0][1]) and "Authorization" not in requests[0][1]
+    with pytest.raises(jaxmem.InputError, match="HTTP 307"):
+        ask(["b"])
 
 
 def test_retries_are_bounded_and_a_dead_judge_is_given_up(judge):
@@ -146,11 +194,11 @@ def test_a_real_server_gives_verdicts(real_model, tmp_path):
     command += ["--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
     # The client's own retries wait for the server to start.
     endpoint = Endpoint(
-        folder, f"http://127.0.0.1:{port}/v1", timeout=300, retries=10, max_tokens=8
+        folder, f"http://127.0.0.1:{port}/v1", timeout=300, retries=20, max_tokens=48
     )
     with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server:
         try:
-            assert "Paris" in endpoint.complete("What is the capital of France?", 16)
+            assert "Paris" in endpoint.complete("What is the capital of France?")
             judge = Judge(replace(endpoint, retries=0), tmp_path)
             assert judge(["Is fire hot? (Yes or No)"]) == 1
             assert judge(["Write a poem about the sea."]) is None

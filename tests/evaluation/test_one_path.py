@@ -10,7 +10,7 @@ from jaxmem.rollout.text_io import TextAgent
 from tests import tiny
 from tests.helpers import assert_close, dense, slots_of
 from tests.samples import write_lines
-from tests.store.samples import stored_weights
+from tests.store.samples import delta_of
 
 TURNS = [
     ("Noor", "2026-03-02T09:00", "I swam yesterday."),
@@ -18,14 +18,14 @@ TURNS = [
     ("Noor", "2026-03-05", "I keep nine bees."),
 ]
 QUESTIONS = ["When had Noor swam?", "Whose van, and whose bees?", "Why?"]
-SHARED = [*tiny.MEMORY_SETTINGS, "span_tokens=48", "answering.evidence_tokens=96"]
+SHARED = ["span_tokens=48", "answering.evidence_tokens=96"]
 
 
 @pytest.mark.parametrize("rule", ["gated", pytest.param("sgd", marks=pytest.mark.slow)])
 def test_a_memory_and_an_evaluation_give_the_same_pairs_delta_and_answers(
     rule, checkpoint, tmp_path, monkeypatch
 ):
-    settings = [*SHARED, f"rule={rule}"]
+    settings = [*tiny.memory_settings(rule), *SHARED]
     memory = jaxmem.Memory.open(tmp_path / "memory", checkpoint, settings=settings)
     memory.observe([{"role": "user", "name": n, "time": t, "content": c} for n, t, c in TURNS])
     memory.flush()
@@ -49,7 +49,7 @@ def test_a_memory_and_an_evaluation_give_the_same_pairs_delta_and_answers(
     rows = list(map(json.loads, (tmp_path / "run/predictions.jsonl").read_text().splitlines()))
 
     assert [note[:2] for note in read[0].notes] == pairs and len(pairs) > 2
-    mine, theirs = read[0].state.memory.fast_weights, stored_weights(tmp_path / "memory")
+    mine, theirs = read[0].state.memory.fast_weights, delta_of(memory)
     mine, theirs = (slots_of(x) if rule == "gated" else dense(x) for x in (mine, theirs))
     assert all(part.any() for part in jax.tree.leaves(theirs)) and theirs
     assert_close(mine, theirs)

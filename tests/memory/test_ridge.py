@@ -98,7 +98,7 @@ def test_the_default_state_is_under_a_gigabyte_at_qwen3_4b_shapes():
     sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
     config = decoder_config(tiny.CONFIG | sizes)
     model = jax.eval_shape(lambda: random_model(config, jax.random.key(0), jnp.bfloat16))
-    params = RidgeParams(dict.fromkeys(Ridge().sites(model)), *[None] * 6)
+    params = RidgeParams(dict.fromkeys(Ridge().sites(model.config)), *[None] * 6)
     state = jax.eval_shape(lambda model: Ridge().init(model, params), model)
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) < 0.7e9
 

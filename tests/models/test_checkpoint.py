@@ -16,10 +16,9 @@ from jaxmem.models.decoder import random_model
 from jaxmem.models.forward import forward
 from jaxmem.tokens import Tokens
 from tests import tiny
+from tests.helpers import FAMILIES, REFERENCES
 
 ROOT = Path(__file__).parents[2]
-REFERENCES = ROOT / "tests/references"
-FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_5", "qwen3_next"]
 # 12,288 tokens take longer to run than to compile.
 OPTIMISED_LOGITS = jax.jit(jaxmem.logits, compiler_options={"xla_backend_optimization_level": 2})
 
@@ -61,6 +60,24 @@ def test_logits_match_transformers(family, scan_layers, length):
 def test_real_logits_match_transformers(referenced_model):
     model = jaxmem.load_model(referenced_model, "float32")
     assert gap_to_transformers(model, REFERENCES / "smollm2-135m") < 1e-3
+
+
+@pytest.mark.large_model
+@pytest.mark.parametrize(
+    ("short", "name"),
+    [
+        ("granite-4.0-350m", "ibm-granite/granite-4.0-350m"),
+        ("olmo-2-1b", "allenai/OLMo-2-0425-1B-Instruct"),
+        ("smollm3-3b", "HuggingFaceTB/SmolLM3-3B"),
+    ],
+)
+def test_other_real_models_give_the_prompts_and_logits_of_transformers(short, name):
+    chat = json.loads((REFERENCES / short / "chat.json").read_text())
+    tokenizer = jaxmem.load_tokenizer(name)
+    assert tokenizer.encode_markup(tokenizer.chat(chat["messages"])) == chat["ids"]
+    gap = gap_to_transformers(jaxmem.load_model(name, "float32"), REFERENCES / short)
+    print(name, gap)
+    assert gap < 1e-3
 
 
 @pytest.mark.peers
@@ -105,7 +122,7 @@ def test_rope_is_read_from_older_files_and_matters(edited):
         ({"model_type": "mistral"}, "mistral"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),

@@ -1,16 +1,15 @@
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import jaxmem
 from jaxmem.models.export import export_model
+from jaxmem.models.fast_weights import Site
+from jaxmem.models.parts import PROJECTIONS
+from jaxmem.models.peft import write_adapter
 from jaxmem.models.toy import write_toy_checkpoint
-from tests.helpers import assert_close
-
-REFERENCES = Path(__file__).parents[1] / "references"
-FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_5", "qwen3_next"]
+from tests.helpers import FAMILIES, REFERENCES, assert_close, random_delta
 
 
 def changed_and_exported(base, folder, scan_layers=True):
@@ -49,3 +48,24 @@ def test_transformers_loads_an_export_and_gives_our_logits(family, tmp_path):
     if family == "toy":
         tokenizer = transformers.AutoTokenizer.from_pretrained(out)
         assert tokenizer.encode(text) == jaxmem.load_tokenizer(out).encode(text)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("family", ["granite4", "olmo2", "gemma3", "qwen3_5"])
+def test_peft_applies_an_adapter_to_the_checkpoint_as_it_is_published(family, tmp_path):
+    import peft
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    base, ids, vision = REFERENCES / family, np.arange(40)[None], family in ("gemma3", "qwen3_5")
+    model = jaxmem.load_model(base, "float32", scan_layers=True)
+    delta = random_delta(model, 0, [Site(0, "up"), *(Site(2, name) for name in PROJECTIONS)])
+    assert write_adapter(delta, tmp_path, base, str(base), None) == 3 * (1 + (family == "granite4"))
+    # vLLM finds a text model that is beside one for images only under this name.
+    names = load_file(tmp_path / "adapter_model.safetensors")
+    assert {name.startswith("base_model.model.model.language_model.") for name in names} == {vision}
+    auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    theirs = peft.PeftModel.from_pretrained(auto.from_pretrained(base), tmp_path)
+    expected = theirs(input_ids=torch.tensor(ids)).logits.detach().numpy()
+    assert np.abs(jaxmem.logits(model, ids, delta) - expected).max() < 1e-3

@@ -17,8 +17,7 @@ from jaxmem.models.decoder import random_model
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.forward import forward, run_layers
 from jaxmem.sampling.decode import prefill
-from jaxmem.sampling.sampler import GREEDY
-from jaxmem.sampling.stream import stream_tokens
+from jaxmem.sampling.stream import DecodeRequest, finished_rows
 from jaxmem.tokens import Tokens
 from tests.helpers import assert_close, random_delta
 
@@ -54,10 +53,8 @@ def test_transformers_generates_the_same_tokens(family):
 
 
 def streamed(model, prompt, count):
-    options = {"context": 128, "max_tokens": count, "stops": [], "sampler": GREEDY}
-    return [
-        x.item() for x in stream_tokens(model, {}, [[prompt]], np.zeros((1, 1), int), **options)
-    ]
+    [row] = finished_rows(model, [DecodeRequest(prompt.tolist(), {}, count, prefix=5)], 1)
+    return row.tokens
 
 
 def test_streaming_picks_the_likeliest_tokens():
@@ -95,7 +92,7 @@ def test_packed_sequences_each_follow_the_prefix_alone():
 def test_what_experts_and_delta_nets_lack_is_refused_by_name():
     model, key = load("qwen3_next"), jax.random.key(0)
     with pytest.raises(jaxmem.InputError, match=r"Layer 2 has a mixture of experts.*down: 3\."):
-        sites_of(model, [-2, -1], ["down"])
+        sites_of(model.config, [-2, -1], ["down"])
     with pytest.raises(jaxmem.InputError, match=r"Layer 3 has Gated DeltaNet.*q: 2\."):
         model.runs_for([Site(3, "q")])
     with pytest.raises(jaxmem.InputError, match="mixture of experts"):

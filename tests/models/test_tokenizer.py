@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxmem
+from jaxmem.models.chat_template import render_chat
 from jaxmem.models.template import Prompt, compile_prompt
-from jaxmem.models.tokenizer import render_chat
 from jaxmem.rollout import prompts
 from jaxmem.tokens import Tokens, join
 from tests import tiny

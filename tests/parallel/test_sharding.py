@@ -52,7 +52,8 @@ def gradient_on(mesh, loss):
 
 
 @pytest.mark.parametrize(
-    ("family", "scan_layers"), [("qwen2", False), ("qwen3", True), ("qwen3_next", True)]
+    ("family", "scan_layers"),
+    [("qwen2", False), ("qwen3", True), ("qwen3_next", True), ("granite4", False), ("olmo2", True)],
 )
 def test_a_split_model_gives_the_logits_of_transformers(family, scan_layers):
     expected, mesh = load_file(REFERENCES / family / "expected.safetensors"), mesh_of(4, 2)
@@ -98,7 +99,7 @@ def test_a_device_keeps_its_own_part_of_each_layers_input():
     assert inputs.shape[-1] == width // 2
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_5", "olmo2"])
 def test_the_gradients_of_biases_head_norms_and_an_adapter(family):
     model = jaxmem.load_model(REFERENCES / family, "float32", scan_layers=True)
     adapter, ids = Adapter("pissa", 2), np.arange(24).reshape(6, 1, 4)

@@ -54,7 +54,7 @@ def test_an_episodes_replay_gives_its_sampled_log_probabilities(hybrid, settings
 
 def test_a_stored_memory_recalls_what_it_was_taught(hybrid, tmp_path):
     pairs = [{"question": "Who keeps bees?", "answer": "Ada"}]
-    memory = jaxmem.Memory.open(tmp_path / "memory", hybrid, settings=tiny.MEMORY_SETTINGS)
+    memory = jaxmem.Memory.open(tmp_path / "memory", hybrid, settings=tiny.memory_settings())
     memory.learn(samples.write_lines(tmp_path / "pairs.jsonl", pairs))
     assert memory.ask("Who keeps bees?", agent="weights")[0].answer == "Ada"
 

@@ -3,7 +3,9 @@ import json
 import pytest
 
 import jaxmem
-from jaxmem.rollout.remote import parse_pairs
+from jaxmem.data.endpoint import Endpoint
+from jaxmem.data.progress import silent
+from jaxmem.rollout.remote import parse_pairs, remote_pairs
 from tests import tiny
 from tests.samples import own, write_lines
 
@@ -24,6 +26,17 @@ def test_only_answers_in_whole_words_of_the_text_are_kept(reply, pairs):
     assert parse_pairs(reply, TEXT) == pairs
 
 
+def test_a_cut_off_reply_gives_its_whole_lines_but_not_its_reasoning(serve, tmp_path):
+    def found(content):
+        choice = {"message": {"content": content}, "finish_reason": "length"}
+        url = serve(lambda _: (200, {}, json.dumps({"choices": [choice]}).encode()))
+        return remote_pairs(Endpoint("m", url, retries=0), [TEXT], 4, tmp_path, silent)
+
+    assert found(f"{REPLY}Where is it? | in") == [[("Which locker is Noor's?", "77-31")]]
+    with pytest.raises(jaxmem.InputError, match="cut off"):
+        found(f"<think>{REPLY}")
+
+
 @pytest.fixture
 def endpoint(serve):
     seen = []
@@ -41,7 +54,7 @@ def test_a_memory_learns_an_endpoints_pairs_and_stores_neither_its_address_nor_i
 ):
     (url, seen), folder = endpoint, tmp_path / "memory"
     monkeypatch.setenv("JAXMEM_EXTRACTOR_KEY", "sesame")
-    settings = [*tiny.MEMORY_SETTINGS, f"extractor.url={url}", "span_tokens=64"]
+    settings = [*tiny.memory_settings(), f"extractor.url={url}", "span_tokens=64"]
     memory = jaxmem.Memory.open(folder, checkpoint, settings=settings)
     memory.observe({"role": "user", "name": "Noor", "content": "My locker is 77-31."})
     assert memory.flush() == 1
@@ -49,8 +62,8 @@ def test_a_memory_learns_an_endpoints_pairs_and_stores_neither_its_address_nor_i
     assert key == "Bearer sesame" and "77-31" in request["messages"][0]["content"]
     [reply] = jaxmem.Memory.open(folder).ask("Which locker is Noor's?", agent="weights")
     assert reply.answer == "77-31"
-    stored = (folder / "memory.json").read_text()
-    assert "sesame" not in stored and url not in stored
+    stored = (folder / "memory.db").read_bytes()
+    assert b"77-31" in stored and b"sesame" not in stored and url.encode() not in stored
 
 
 def test_an_evaluation_writes_an_endpoints_pairs(endpoint, checkpoint, tmp_path):

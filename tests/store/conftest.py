@@ -12,8 +12,8 @@ from tests.store import samples
 
 @pytest.fixture
 def new_memory(checkpoint, tmp_path):
-    def start(name="memory", *settings, **options):
-        settings = [*tiny.MEMORY_SETTINGS, *settings]
+    def start(name="memory", *settings, rule="gated", **options):
+        settings = [*tiny.memory_settings(rule), *settings]
         return jaxmem.Memory.open(tmp_path / name, checkpoint, settings=settings, **options)
 
     return start

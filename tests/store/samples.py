@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 import jaxmem
-from jaxmem.store.weights import load_weights
+from jaxmem.store.slots import read_bank
+from jaxmem.store.spans import pair_contexts
 from jaxmem.tokens import Tokens
-from tests import tiny
 
 PAIRS = {"Who keeps bees?": "Ada", "Where is the key?": "shed", "What did Bo sell?": "a kayak"}
 OTHER_PAIRS = {"Who keeps bees?": "Cy", "What is the code?": "4417"}
@@ -18,7 +18,6 @@ CHAT = [
     {"role": "assistant", "content": "I guess that Quillon is a Siamese.", "id": "m2"},
     {"role": "user", "name": "Noor", "content": "My locker is number 7731.", "id": "m3"},
 ]
-SET = [word for setting in tiny.MEMORY_SETTINGS for word in ("--set", setting)]
 _logits = jax.jit(jaxmem.logits)
 
 
@@ -40,14 +39,18 @@ def pairs_of(memory):
     return [(pair["question"], pair["answer"]) for pair in memory.show()["pairs"]]
 
 
-def stored_weights(folder):
-    [path] = (folder / "weights").iterdir()
-    return load_weights(path).state.fast_weights
-
-
 def delta_of(memory):
     """Its own Δ, where `fast_weights` gives a bank as a LoRA."""
-    return memory._current(memory._opened.read()).fast_weights
+    delta, (_, base, settings, _) = memory.replier.state().fast_weights, memory.opened
+    with memory.opened.reading() as db:
+        contexts = pair_contexts(db.rows(), base.tokenizer, settings)
+        topics = [topic for [topic] in db.execute("SELECT topic FROM slots")]
+        return delta or read_bank(db, topics, base.tokenizer, contexts)
+
+
+def unfinished_slots(memory):
+    with memory.opened.reading() as db:
+        return db.value("SELECT count(unfinished) FROM slots")
 
 
 def logits_of(memory, model, tokenizer):

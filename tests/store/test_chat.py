@@ -7,8 +7,9 @@ import pytest
 import jaxmem
 from jaxmem.data.dates import parse_day, with_dates
 from jaxmem.data.records import Message
-from jaxmem.store.replies import chat_prompt, pieces
+from jaxmem.sampling.stream import DecodeRow
 from jaxmem.store.settings import ChatConfig
+from jaxmem.store.texts import ReplyText, chat_prompt
 from jaxmem.tokens import Tokens
 from tests.helpers import slots_of
 from tests.store.samples import CHAT, PAIRS, asked, delta_of, pairs_of, write_chat, write_pairs
@@ -79,7 +80,7 @@ def test_a_correction_in_other_words_replaces_the_answer(new_memory, tmp_path):
     assert [e.text for e in memory.recall("Noor")] == ["Where does Noor live now? Lima"]
 
 
-def test_a_growing_chat_compiles_nothing_and_extracts_only_what_is_new(new_memory, caplog):
+def test_a_long_chat_compiles_nothing_more_and_extracts_only_what_is_new(new_memory, caplog):
     extracted = []
 
     def report(stage, done, total):
@@ -93,14 +94,15 @@ def test_a_growing_chat_compiles_nothing_and_extracts_only_what_is_new(new_memor
         memory.observe(chat)
         memory.flush()
 
-    exchange(0), exchange(1)
+    for number in range(20):  # by then its prompts have had every size
+        exchange(number)
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        for number in range(2, 10):
+        for number in range(20, 26):
             exchange(number)
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1)
         assert "Compiling" in caplog.text
-    assert extracted == [1] * 10
+    assert extracted == [1] * 26
 
 
 @pytest.mark.parametrize("agent", ["weights", "hybrid"])
@@ -118,14 +120,14 @@ def test_users_in_a_batch_get_their_own_replies(agent, new_memory, files):
 
 
 def test_users_share_one_loaded_model(new_memory):
-    assert new_memory("ada")._base.model is new_memory("cy")._base.model
+    assert new_memory("ada").opened.base.model is new_memory("cy").opened.base.model
 
 
 def test_a_stream_is_the_reply_that_a_plain_loop_decodes(new_memory, files, model, tokenizer):
-    memory, question = new_memory(), "Tell me all that you know of the sea. " * 5
+    memory, question = new_memory(), "Tell me all that you know of the sea. " * 9
     memory.learn(files.pairs)
     prompt, reply = asked(tokenizer, question.strip()), []
-    assert len(prompt) > 64  # so it goes in by chunks
+    assert len(prompt) > 128
     delta = jaxmem.open_gate(
         model, delta_of(memory), Tokens.batch([tokenizer.encode(question.strip())])
     )
@@ -144,7 +146,8 @@ def test_ask_names_the_source_of_its_evidence(new_memory, files):
     memory = new_memory()
     memory.learn(files.pairs, files.chat)
     bees, locker = memory.ask(["Who keeps bees?", "Which locker?"])
-    assert ("Who keeps bees? Ada", str(files.pairs), "") in bees.evidence
+    [ada] = [pair["id"] for pair in memory.show()["pairs"] if pair["answer"] == "Ada"]
+    assert ("Who keeps bees? Ada", str(files.pairs), ada) in bees.evidence
     assert ("Noor: My locker is number 7731.", str(files.chat), "m3") in locker.evidence
     assert memory.ask(next(iter(PAIRS)), agent="weights")[0].evidence == []
 
@@ -162,8 +165,20 @@ def test_a_long_chat_drops_its_oldest_exchanges_and_text_stays_text(tokenizer):
         chat_prompt(tokenizer, [Message("user", "word " * 200)], [], settings)
 
 
-def test_a_stream_holds_back_half_a_character():
-    assert list(pieces(iter(["", "caf", "caf\ufffd", "café", "café au"]))) == ["caf", "é", " au"]
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [([], "café au lait"), (["u l", "zz"], "café a"), (["aut"], "café au lait")],
+)
+def test_a_stream_holds_back_half_a_character_and_half_a_stop_string(stop, expected, tokenizer):
+    text, row, pieces = ReplyText(tokenizer, stop), DecodeRow(None), []
+    ids = tokenizer.encode(" café au lait ")
+    assert "\ufffd" in "".join(tokenizer.decode([token]) for token in ids)
+    while not row.finish:
+        row.tokens.append(ids.pop(0))
+        row.finish = "" if ids else "length"
+        pieces.append(text.more(row))
+    assert "".join(pieces) == expected and len(list(filter(None, pieces))) > 2
+    assert row.finish == ("stop" if "zz" in stop else "length")
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,14 @@ import re
 import pytest
 
 from jaxmem.data.records import Document
+from jaxmem.data.topics import topic
 from jaxmem.data.user_files import read_file
-from jaxmem.rollout.notes import current_notes, topic
+from jaxmem.rollout.notes import current_notes
 from jaxmem.store.entries import entries_of, notes_of
-from jaxmem.store.log import Entry, Log, Origin, Part, Usage
+from jaxmem.store.log import Entry, LogRow
 from jaxmem.store.settings import MemorySettings
 from jaxmem.store.spans import spans_of
-from jaxmem.store.statements import statements
+from jaxmem.store.statements import asks_for_own_fact, statements
 from jaxmem.store.weights import planned_writes
 
 
@@ -43,6 +44,7 @@ def test_which_questions_correct_each_other(one, other, same):
         ("Lio's visa expires in May, should I renew it?", "Lio's visa expires in May."),
         ("For two days in Paris, what should I see?", ""),
         ("where do i live", ""),
+        ("what is great is that we won", "what is great is that we won"),
         ("what a day, we won", "what a day, we won"),
         ("我住在哪里？", ""),
         ("If I moved to Lima, what would I pay?", ""),
@@ -50,6 +52,18 @@ def test_which_questions_correct_each_other(one, other, same):
 )
 def test_what_a_message_states(said, told):
     assert statements(said) == told
+
+
+def test_which_questions_ask_for_a_fact_about_the_user():
+    own = ["What is my code?", "hi, where's my van", "Where do I live?", "What colour is our door?"]
+    others = [
+        "What should I cook?",
+        "What is my best move?",
+        "What is a code?",
+        "Where do I find it?",
+        "What is my code? Write a poem of it.",
+    ]
+    assert list(filter(asks_for_own_fact, own + others)) == own
 
 
 def test_a_long_heading_is_kept_whole_and_extraction_reads_its_ends(tokenizer):
@@ -62,8 +76,10 @@ def test_a_long_heading_is_kept_whole_and_extraction_reads_its_ends(tokenizer):
 
 def test_an_old_answer_that_is_learned_late_corrects_nothing():
     said = [("2024-01-01", "Tallinn"), ("2019-01-01", "Porto"), ("2025-01-01", "Lima")]
-    parts = [Part(a, "", (Entry(time=t, pairs=(("Where?", a),)),)) for t, a in said]
-    two, three = (Log(Origin("", "", ""), 0, {}, "", tuple(parts[:n]), (), Usage()) for n in (2, 3))
+    three = [
+        LogRow(n, a, n, Entry(time=t, pairs=(("Where?", a),))) for n, (t, a) in enumerate(said)
+    ]
+    two = three[:2]
     assert [note.answer for log in (two, three) for note in current_notes(notes_of(log))] == [
         "Tallinn",
         "Lima",
@@ -83,6 +99,5 @@ def test_an_old_answer_that_is_learned_late_corrects_nothing():
 def test_the_later_row_wins_however_a_spreadsheet_wrote_its_dates(later, earlier, tmp_path):
     rows = f"date,q,a\n{later},Where?,Lima\n{earlier},Where?,Porto"
     (tmp_path / "a.csv").write_text(rows)
-    part = Part("a", "", tuple(entries_of(read_file(tmp_path / "a.csv"))))
-    log = Log(Origin("", "", ""), 0, {}, "", (part,), (), Usage())
+    log = [LogRow(0, "a", 1, entry) for entry in entries_of(read_file(tmp_path / "a.csv"))]
     assert planned_writes(log) == [[("Where?", "Lima")]]

@@ -6,8 +6,11 @@ from safetensors.numpy import load_file
 
 import jaxmem
 from jaxmem.memory.factorisations import truncated
+from tests import tiny
 from tests.helpers import dense, random_delta
 from tests.store.samples import PAIRS, asked, write_pairs
+
+GRAFT = tiny.of_rule("graft")
 
 
 def test_an_adapter_holds_delta_and_its_notes(new_memory, files, tmp_path):
@@ -25,7 +28,9 @@ def test_an_adapter_holds_delta_and_its_notes(new_memory, files, tmp_path):
     notes = map(json.loads, (out / "notes.jsonl").read_text().splitlines())
     assert {note["question"]: note["answer"] for note in notes} == PAIRS
 
-    small = memory.export(out, max_rank=2)
+    assert (out / "chat_template.jinja").read_text() == tiny.CHAT_TEMPLATE
+
+    small = memory.export(out, max_rank=2, settings=GRAFT)
     assert small.rank == json.loads((out / "adapter_config.json").read_text())["r"] == 2
     assert small.right < small.right_before == 3
     with pytest.raises(jaxmem.InputError, match="not an earlier export"):
@@ -53,7 +58,7 @@ def with_peft(name, adapter):
 @pytest.mark.peers
 @pytest.mark.parametrize("rule", ["graft", "ridge", "sgd"])
 def test_peft_gives_our_logits(rule, new_memory, files, checkpoint, model, tokenizer, tmp_path):
-    memory = new_memory("memory", f"rule={rule}")
+    memory = new_memory("memory", rule=rule)
     memory.learn(files.pairs)
     memory.export(tmp_path / "adapter")
     theirs, _ = with_peft(checkpoint, tmp_path / "adapter")
@@ -73,7 +78,11 @@ def test_a_real_model_with_peft_recalls_through_its_chat_template(rule, real_mod
         "What is the name of Ines Varga's boat?": "Salt Orchard",
         "Which locker is Anselm's?": "7731",
     }
-    settings = [f"rule={rule}", f"{rule}.calibration_tokens=3000", "ridge.slots=64"]
+    settings = [
+        f"rule={rule}",
+        f"{rule}.calibration_tokens=3000",
+        *["ridge.slots=64"] * (rule == "ridge"),
+    ]
     memory = jaxmem.Memory.open(tmp_path / "memory", real_model, settings=settings)
     memory.learn(write_pairs(tmp_path / "facts.csv", facts))
     memory.export(tmp_path / "adapter")

@@ -2,10 +2,14 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import jaxmem
+from jaxmem.store.folder import MemoryFolder
+from tests import tiny
 from tests.store.samples import (
     CHAT,
     OTHER_PAIRS,
@@ -13,6 +17,7 @@ from tests.store.samples import (
     files_in,
     logits_of,
     pairs_of,
+    unfinished_slots,
     write_chat,
     write_pairs,
 )
@@ -67,7 +72,7 @@ def test_one_bad_file_keeps_all_of_a_call_out(new_memory, files):
 def test_forgetting_gives_the_memory_that_never_saw_it(
     rule, new_memory, files, assert_same, tmp_path, model, tokenizer
 ):
-    memory, innocent = new_memory("memory", f"rule={rule}"), new_memory("other", f"rule={rule}")
+    memory, innocent = new_memory("memory", rule=rule), new_memory("other", rule=rule)
     memory.learn(files.pairs, files.chat, files.other)
     before = logits_of(memory, model, tokenizer)
     assert any(pair["id"] == "m3" for pair in memory.show()["pairs"])
@@ -78,7 +83,7 @@ def test_forgetting_gives_the_memory_that_never_saw_it(
     assert_same(memory, innocent)
     assert np.abs(logits_of(memory, model, tokenizer) - before).max() > 1e-2
     stored = files_in(tmp_path / "memory")
-    assert len(stored) == 2  # the log, and one file of weights
+    assert len(stored) == 2 + (rule != "gated")  # which has its weights in the database
     for secret in (b"7731", b"locker", b"the code", b"other.csv"):
         assert not any(secret in data for data in stored.values())
 
@@ -88,24 +93,43 @@ def test_forgetting_everything_leaves_no_weights(new_memory, files, tmp_path):
     memory.learn(files.pairs)
     memory.forget("pairs.csv")
     assert memory.fast_weights() == {}
-    assert [path.name for path in files_in(tmp_path / "memory")] == ["memory.json"]
+    with memory.opened.reading() as db:
+        tables = "sources", "entries", "lookups", "slots", "tensors"
+        assert [db.value(f"SELECT count(*) FROM {name}") for name in tables] == [0] * 5
+        assert db.value("SELECT group_concat(name) FROM header") == "memory"  # and not the gate
+        assert db.value("PRAGMA freelist_count") == 0
+    assert not any(b"bees" in data for data in files_in(tmp_path / "memory").values())
 
 
-def test_forget_also_removes_what_an_interrupted_learn_left(new_memory, files, tmp_path):
+def test_forget_also_removes_what_an_interrupted_learn_left(new_memory, tmp_path):
     def interrupt(stage, done, total):
-        if stage == "writing":
+        if (stage, done) == ("writing", 1):
             raise KeyboardInterrupt
 
+    many = [{"q": f"What is in box {n}?", "a": "quartz"} for n in range(70)]
+    path = write_chat(tmp_path / "many.jsonl", [*CHAT, *many])
     with pytest.raises(KeyboardInterrupt):
-        new_memory(report=interrupt).learn(files.chat)
+        new_memory(report=interrupt).learn(path)
     left, memory = files_in(tmp_path / "memory"), new_memory()
+    assert (
+        unfinished_slots(memory) == 64
+        and not memory.ask("What is in box 1?", agent="weights")[0].known
+    )
     with pytest.raises(jaxmem.InputError, match="nothing to forget"):
         memory.forget("a slip of the pen")
-    assert len(left) == 2 and files_in(tmp_path / "memory") == left
-    assert memory.forget(files.chat) == str(files.chat)
-    assert len(files_in(tmp_path / "memory")) == 1
-    memory.observe(CHAT), memory.flush()
-    assert len(files_in(tmp_path / "memory")) == 2  # the log, and one file of weights
+    assert len(left) == 3 and files_in(tmp_path / "memory") == left
+    assert memory.forget(path) == str(path)
+    assert len(left := files_in(tmp_path / "memory")) == 2 and b"quartz" not in b"".join(
+        left.values()
+    )
+
+    writes = []
+    with pytest.raises(KeyboardInterrupt):
+        new_memory(report=interrupt).learn(path)
+    new_memory(report=lambda stage, _, total: writes.extend([total] * (stage == "writing"))).learn(
+        path
+    )
+    assert writes == [1] and not unfinished_slots(memory)
 
 
 def test_every_message_has_an_id_of_its_own_that_show_lists(new_memory, tmp_path):
@@ -141,13 +165,13 @@ def test_a_name_to_forget_must_mean_one_thing(new_memory, files, tmp_path):
 
 
 def test_lost_or_damaged_weights_are_made_again(new_memory, files, tmp_path, assert_same):
-    memory = new_memory()
+    memory = new_memory(rule="graft")
     memory.learn(files.pairs)
     [path] = (tmp_path / "memory/weights").iterdir()
     whole = path.read_bytes()
     for damaged in (whole[:1000], whole[:-5000] + bytes(5000)):
         path.write_bytes(damaged)
-        assert_same(new_memory(), memory)
+        assert_same(new_memory(rule="graft"), memory)
         assert path.read_bytes() == whole
 
 
@@ -164,12 +188,12 @@ def test_a_memory_grows_and_keeps_its_oldest_facts(new_memory, files, tmp_path):
     memory.learn(files.pairs)
     many = {f"What is in box {n}?": f"item {n * 37}" for n in range(70)}
     memory.learn(write_pairs(tmp_path / "many.csv", many))
-    assert memory.show()["slots"] == {"used": 73, "capacity": 256, "evicted": 0}
+    assert memory.show()["slots"] == {"used": 73, "capacity": 73, "evicted": 0}
     assert answers(memory, PAIRS) == list(PAIRS.values())
 
 
 def test_a_full_graft_says_so_and_keeps_the_newest(new_memory, files, tmp_path, warnings):
-    memory = new_memory("memory", "rule=graft")
+    memory = new_memory("memory", rule="graft")
     many = {f"What is in box {n}?": f"item {n * 37}" for n in range(60)}
     memory.learn(write_pairs(tmp_path / "many.csv", many), files.pairs)
     slots = memory.show()["slots"]
@@ -191,15 +215,33 @@ def test_another_model_other_settings_and_a_newer_format_are_refused(
     with pytest.raises(jaxmem.InputError, match="moved is another model"):
         jaxmem.Memory.open(folder, moved)
     with pytest.raises(jaxmem.InputError, match="written with rule = 'gated', not 'ridge'"):
-        new_memory("memory", "rule=ridge")
+        new_memory("memory", rule="ridge")
     assert files_in(folder) == before
 
-    stored = json.loads(before[folder / "memory.json"])
-    call = {"settings": stored["settings"] | {"sgd.optimizer": "os:getcwd"}}
-    for change, reason in [({"format": 2}, "format 2.*Upgrade"), (call, "one of Optax's")]:
-        (folder / "memory.json").write_text(json.dumps(stored | change))
-        with pytest.raises(jaxmem.InputError, match=reason):
-            jaxmem.Memory.open(folder)
+    with (place := MemoryFolder(folder)).writing() as db:
+        header = db.header()
+        db.set_header(replace(header, settings=header.settings | {"sgd.optimizer": "os:getcwd"}))
+    with pytest.raises(jaxmem.InputError, match="one of Optax's"):
+        jaxmem.Memory.open(folder)
+    place.manifest.write_text(json.dumps({"format": 3}))
+    with pytest.raises(jaxmem.InputError, match=r"format 3.*Upgrade"):
+        jaxmem.Memory.open(folder)
+
+
+@pytest.mark.parametrize(
+    ("setting", "need"),
+    [
+        ("graft.neurons=8", "rule=graft"),
+        ("extractor.model=large", "--extractor URL"),
+        ("answering.sampler.top_k=5", "temperature above 0"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(setting, need, new_memory, tmp_path):
+    with pytest.raises(
+        jaxmem.InputError, match=f"{setting.partition('=')[0]} would have no effect.*{need}"
+    ):
+        new_memory("memory", setting)
+    assert not (tmp_path / "memory").exists()
 
 
 @pytest.mark.parametrize("name", ["thesis.txt", "memory.json"])
@@ -223,6 +265,14 @@ def test_a_memory_of_format_1_opens_whole(new_memory, tmp_path):
         ("chat", 1),
     ]
     assert pairs_of(memory)[-3:] == list(PAIRS.items()) and shown["pending"] == 1
+    old = json.loads((VERSION_1 / "memory/memory.json").read_text())
+    with memory.opened.reading() as db:
+        entries = json.loads(msgspec.json.encode([row.entry for row in db.rows()]))
+        header = msgspec.to_builtins(db.header())
+    assert entries == [entry for part in old["parts"] for entry in part["entries"]] + old["pending"]
+    assert all(header[key] == old[key] for key in ("model", "seed", "settings", "prefix", "usage"))
+    assert json.loads((folder / "memory.json").read_text()) == {"format": 2}
+    assert "swam" in memory.about("swam")[0].text
     logits = logits_of(memory, jaxmem.load_model(model), jaxmem.load_tokenizer(model))
     assert np.abs(logits[0, :, :16] - np.load(VERSION_1 / "logits.npy")).max() < 1e-3
     assert answers(memory, PAIRS) == list(PAIRS.values())
@@ -234,12 +284,23 @@ def test_a_memory_of_format_1_opens_whole(new_memory, tmp_path):
     assert memory.flush() > 0 and answers(memory, PAIRS) == list(PAIRS.values())
 
 
+def test_a_memory_of_format_1_that_was_written_under_a_date_is_written_again(tmp_path):
+    folder, model = shutil.copytree(VERSION_1 / "memory", tmp_path / "old"), VERSION_1 / "model"
+    old = json.loads((folder / "memory.json").read_text())
+    (folder / "memory.json").write_text(json.dumps(old | {"prefix": "3 May 2025"}))
+    memory = jaxmem.Memory.open(folder, model, settings=["answering.max_tokens=8"])
+    assert memory.opened.header.prefix == old["prefix"] and not list(folder.glob("weights/*"))
+    assert answers(memory, PAIRS) == list(PAIRS.values())
+    jaxmem.Memory.open(folder, model)
+    assert len(list(folder.glob("weights/*"))) == 1
+
+
 def test_a_memory_of_format_1_moves_to_the_gated_rule_without_extracting(tmp_path):
     folder, model = shutil.copytree(VERSION_1 / "memory", tmp_path / "old"), VERSION_1 / "model"
     stages = set()
     memory = jaxmem.Memory.open(folder, model, report=lambda stage, *_: stages.add(stage))
     before = memory.show()
-    memory.rewrite()
+    memory.rewrite(settings=tiny.of_rule("gated"))
     assert "writing" in stages and not any("extract" in stage for stage in stages)
     moved = jaxmem.Memory.open(folder, model, settings=["answering.max_tokens=8"])
     after = moved.show()

@@ -3,15 +3,17 @@
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import jaxmem
 from jaxmem.cli.main import main
+from tests import tiny
 from tests.store.samples import PAIRS, files_in, pairs_of, write_chat
 
 MAIN = "from jaxmem.cli.main import main; main()"
@@ -86,15 +88,16 @@ def test_a_second_process_adds_what_one_call_would_and_is_whole_at_every_step(
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
 def test_an_interrupted_learn_keeps_the_old_memory_and_resumes(
-    how, new_memory, files, long_chat, tmp_path, assert_same
+    how, new_memory, files, long_chat, tmp_path, assert_same, monkeypatch
 ):
     memory, whole, folder = new_memory(), new_memory("whole"), tmp_path / "memory"
     memory.learn(files.pairs)
     with stepping(folder, "learn", long_chat) as process:
         renames = (step for step in steps(process) if "os.rename" in step)
         next(renames), next(renames), next(renames)  # two batches are saved
+        monkeypatch.setattr("jaxmem.store.folder.WAIT_SECONDS", 0)
         with pytest.raises(jaxmem.InputError, match="Another process is working"):
-            memory.observe("Hello.")
+            memory.flush()
         assert pairs_of(memory) == list(PAIRS.items())  # a reader does not wait
         process.send_signal(how)
         _, errors = process.communicate()
@@ -114,25 +117,40 @@ def test_an_interrupted_learn_keeps_the_old_memory_and_resumes(
     assert len(files_in(folder)) == 2
 
 
-@pytest.mark.slow
-def test_a_write_that_the_system_refuses_keeps_the_old_memory(new_memory, files, tmp_path):
-    new_memory().learn(files.pairs)
-    before = files_in(tmp_path / "memory")
-    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
-    with start("learn", files.other, "--memory", tmp_path / "memory", before=full) as process:
-        _, errors = process.communicate()
-    assert process.returncode == 2 and re.search("Cannot write .*safetensors", errors)
+def test_a_write_that_the_system_refuses_keeps_the_old_memory(
+    new_memory, files, tmp_path, assert_same
+):
+    memory, old = new_memory(), new_memory("old")
+    memory.learn(files.pairs), old.learn(files.pairs)
+    before, limits = files_in(tmp_path / "memory"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max(map(len, before.values())), limits[1]))
+    try:
+        with pytest.raises(jaxmem.InputError, match=r"Cannot use .*memory\.db"):
+            memory.learn(files.other)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same(memory, old), assert_same(new_memory(), old)
     assert files_in(tmp_path / "memory") == before
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
-def test_a_full_disk_keeps_the_old_memory(new_memory, files, tmp_path, assert_same):
-    memory, old = new_memory(), new_memory("old")
-    memory.learn(files.pairs), old.learn(files.pairs)
-    (tmp_path / "memory/.memory.json.partial").symlink_to("/dev/full")
-    with pytest.raises(jaxmem.InputError, match="No space left"):
-        memory.learn(files.other)
-    assert_same(memory, old), assert_same(new_memory(), old)
+def test_a_message_that_is_observed_during_a_learn_is_kept(new_memory, files):
+    stages, other = [], new_memory()
+
+    def report(stage, done, total):
+        stages.append(stage)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(other.observe, f"This is message {len(stages)}.").result(timeout=20)
+
+    new_memory(report=report).learn(files.chat, files.pairs)
+    assert "writing" in stages and "chat.jsonl: extracting" in stages
+    assert other.show()["pending"] == len(stages) and pairs_of(other)[-3:] == list(PAIRS.items())
+
+
+def test_writers_that_are_killed_lose_nothing_that_they_acknowledged(checkpoint, tmp_path):
+    command = [sys.executable, "-m", "tests.store.kills", checkpoint, tmp_path, "40"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert re.match(r"40 kills, [1-9]\d+ acknowledged", done.stdout)
 
 
 def test_the_five_commands(new_memory, files, tmp_path, capsys, monkeypatch):
@@ -153,6 +171,7 @@ def test_the_five_commands(new_memory, files, tmp_path, capsys, monkeypatch):
         for question, answer in PAIRS.items()
     ]
     assert "Forgot" in run("forget chat.jsonl")
-    assert "a kayak" in run("show") and "in 3 slots" in run("show")
+    assert "a kayak" in run("show") and "Slots in use: 3." in run("show")
     assert [source["pairs"] for source in json.loads(run("show --json"))["sources"]] == [3]
-    assert "The memory recalls 3" in run("export --out adapter --max-rank 2")
+    graft = "".join(f" --set {setting}" for setting in tiny.of_rule("graft"))
+    assert "The memory recalls 3" in run(f"export --out adapter --max-rank 2{graft}")
