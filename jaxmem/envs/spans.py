@@ -1,5 +1,6 @@
 """Cutting turns into spans, on the host."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -18,6 +19,8 @@ from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.tokens import Tokens, padded
 
 _LEAST_ROOM = 4  # tokens of text that must fit beside a date and a name
+_ABBREVIATED = re.compile(r"(?:[\s(.](?:Dr|Mrs?|Ms|Prof|St|Mt|vs|e\.g|i\.e|[A-Z])|\n *\d\d?)\.\Z")
+_NAMED = re.compile(r"(?<!\S)[^\W_a-z]\w* [^\W_a-z]\Z")  # a word, and the start of the next
 
 
 class Span(NamedTuple):
@@ -102,19 +105,22 @@ def with_contexts(pairs: Pairs, contexts: Sequence[Sequence[int]]) -> Pairs:
 def split_tokens(ids: list[int], tokenizer: Tokenizer, room: int) -> Iterator[list[int]]:
     """Pieces of up to `room` tokens, cut after a sentence, a word or at least a character.
 
-    A number is one word, with any spaces in it. A word is cut only if it fills a piece alone.
+    A number is one word, with any spaces in it. A word is cut only if it fills a piece alone, and
+    a name or a date, such as "Dr. Ada Voss" or "March 3rd", only if it fills half of one.
     """
 
     spelled = [tokenizer.spellings.get(token, "") for token in ids] if len(ids) > room else []
 
-    def quality(cut: int) -> tuple[bool, bool, bool, int]:
-        before, after = "".join(spelled[max(cut - 2, 0) : cut]), "".join(spelled[cut : cut + 2])
+    def quality(cut: int) -> tuple[bool, bool, bool, bool, int]:
+        before, after = "".join(spelled[max(cut - 8, 0) : cut]), "".join(spelled[cut : cut + 2])
         in_number = before.rstrip(" )")[-1:].isdecimal() and after.lstrip(" (")[:1].isdecimal()
         word = (after[:1].isspace() and not in_number) or before.endswith(("\n", *"。！？，、"))
-        sentence = word and before.endswith((*".!?。！？", "\n")) and cut >= start + room // 4
+        in_name = _ABBREVIATED.search(before) or _NAMED.search(before + after[:2])
+        apart = word and not in_name
+        sentence = apart and before.endswith((*".!?。！？", "\n")) and cut >= start + room // 4
         # A cut inside a character leaves bytes that do not decode.
         character = word or not tokenizer.decode(ids[start:cut]).endswith("\ufffd")
-        return sentence, word, character, cut
+        return sentence, apart and cut >= start + room // 2, word, character, cut
 
     start = 0
     while len(ids) - start > room:

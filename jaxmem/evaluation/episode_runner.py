@@ -179,7 +179,7 @@ class EpisodeRunner:
             (describe_reading(reading)["extraction"], describe(agent.prompts.extract)),
             (reading.shape.span_tokens, reading.shape.join_turns, describe(reading.environment)),
             jax.random.key_data(job.key).tolist() if extraction.sampler.temperature else None,
-            describe(list(turns)),
+            [span.ids for span in cut_spans(turns, self.tokenizer, reading.shape)],
             sha256(adapter)
             if (adapter := adapter_file(extraction, agent.prompts.extract, self.model))
             else None,

@@ -58,3 +58,13 @@ def test_no_cut_falls_inside_a_word_or_a_number(room, tokenizer):
     texts = [tokenizer.decode(piece) for piece in pieces]
     assert len(texts) > 2 and "".join(texts).split() == " ".join(whole).split()
     assert all(sum(text.count(word) for text in texts) == 3 for word in whole if len(word) > 2)
+
+
+@pytest.mark.parametrize(
+    "whole", ["Dr. Voss", "St. Mary", "J. R. Ode", "March 3rd", "2 May", "Ada Voss", "\n2. eggs"]
+)
+def test_no_cut_falls_inside_a_name_or_a_date_or_after_the_number_of_an_item(whole, tokenizer):
+    for words in range(4, 24):
+        text = f" {'so ' * words}{whole} {'on ' * 24}"
+        texts = [tokenizer.decode(x) for x in split_tokens(tokenizer.encode(text), tokenizer, 24)]
+        assert "".join(texts) == text and any(whole.strip() in piece for piece in texts)
