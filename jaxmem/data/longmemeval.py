@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Literal
@@ -19,6 +20,7 @@ from jaxmem.data.episodes import (
     with_controls,
 )
 from jaxmem.data.json_records import Record
+from jaxmem.data.statements import statements
 from jaxmem.errors import InputError, require
 
 CATEGORIES = {
@@ -44,23 +46,25 @@ class LongMemEval:
 
     histories: Literal["s", "oracle"] = "s"
     """The file to download: whole histories, or only the sessions that hold the answer."""
+    reads: Literal["all", "statements"] = "all"
+    """As a stored memory does, read only what the user states. The rest can still be retrieved."""
 
     @property
     def source(self) -> RemoteFile:
         return RemoteFile.on_hub("xiaowu0162/longmemeval-cleaned", _FILES[self.histories])
 
 
-def read_longmemeval(path: Path) -> list[Episode]:
+def read_longmemeval(path: Path, settings: LongMemEval) -> list[Episode]:
     """Session ids and `has_answer` give the answer away: they only mark a question's evidence."""
     by_type = defaultdict(list)
-    for episode in read_episodes(path, _FILES["s"], _episode):
+    for episode in read_episodes(path, _FILES["s"], partial(_episode, settings)):
         by_type[tuple(question.category for question in episode.questions)].append(episode)
     # The file is sorted by type. With the types in turn, the first few episodes are a fair sample.
     in_turn = filter(None, chain.from_iterable(zip_longest(*by_type.values())))
     return with_controls(list(in_turn), shares_evidence)
 
 
-def _episode(_: int, record: Record) -> Episode:
+def _episode(settings: LongMemEval, _: int, record: Record) -> Episode:
     name, kind = record.text("question_id"), record.text("question_type")
     require(kind in _NUMBERS, f"{record.place}: the question_type must be one of {[*_NUMBERS]}.")
     moments = [_moment(stamp, record) for stamp in record.texts("haystack_dates")]
@@ -71,9 +75,9 @@ def _episode(_: int, record: Record) -> Episode:
     for index in sorted(range(len(sessions)), key=moments.__getitem__):
         key, day = f"haystack_sessions[{index}]", _day(moments[index])
         for message in record._replace(fields={key: sessions[index]}).children(key):
-            turns.append(
-                Turn(message.optional("content"), message.text("role").strip().title(), day)
-            )
+            text, role = message.optional("content"), message.text("role").strip().title()
+            stated = None if settings.reads == "all" else statements(text) * (role == "User")
+            turns.append(Turn(text, role, day, stated=stated))
             if message.fields.get("has_answer"):
                 evidence.append(turns[-1])
     question = Question(

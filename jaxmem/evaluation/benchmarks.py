@@ -147,7 +147,7 @@ _BENCHMARKS = (
     ),
     Benchmark(
         "longmemeval",
-        lambda r: longmemeval.read_longmemeval(r.file),
+        lambda r: longmemeval.read_longmemeval(r.file, r.settings.longmemeval),
         metrics.tmem_f1,
         metrics.exact_match,
         judge.longmemeval_checks,

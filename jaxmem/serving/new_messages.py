@@ -7,10 +7,10 @@ from itertools import takewhile
 
 from jaxmem.data.dates import parse_time
 from jaxmem.data.records import Message
+from jaxmem.data.statements import statements
 from jaxmem.store.database import Database
 from jaxmem.store.log import CHAT, LogRow, label
 from jaxmem.store.memory import Memory
-from jaxmem.store.statements import statements
 from jaxmem.store.tables import short_hash
 
 RETRY_TIME = timedelta(hours=1)

@@ -10,9 +10,9 @@ from jaxmem.data.dates import dated
 from jaxmem.data.documents import passages, row_passage
 from jaxmem.data.episodes import Turn
 from jaxmem.data.records import Attachment, DetailedPair, Document, Message, TableRow, UserRecord
+from jaxmem.data.statements import statements
 from jaxmem.rollout.notes import Note
 from jaxmem.store.log import Entry, Log, LogRow
-from jaxmem.store.statements import statements
 
 
 def now() -> str:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from jaxmem.data.statements import sentences
 from jaxmem.data.terms import terms
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.store.database import Database
 from jaxmem.store.log import LogRow, Source, label, pair_id, source_of
 from jaxmem.store.marks import marked, without_marked_headings
 from jaxmem.store.search import with_all_words
-from jaxmem.store.statements import sentences
 from jaxmem.store.tables import short_hash
 
 

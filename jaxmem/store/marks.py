@@ -12,8 +12,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from jaxmem.data.files import digest
+from jaxmem.data.statements import sentences
 from jaxmem.store.log import Entry, Mark, Source, pair_id
-from jaxmem.store.statements import sentences
 
 _WORD = re.compile(r"\w+")
 _MARKER = r"^[ \t]*(?:[-*+] |\d+[.)] )?(?:\[[ xX]\] )?"

@@ -11,6 +11,7 @@ import numpy as np
 from jaxmem.batching import take
 from jaxmem.data.episodes import Turn
 from jaxmem.data.records import Message
+from jaxmem.data.statements import statements
 from jaxmem.memory.bank import Bank, key_scores, open_slots
 from jaxmem.memory.gate import NEAREST, question_keys
 from jaxmem.models.fast_weights import Delta, FastWeights
@@ -33,7 +34,6 @@ from jaxmem.store.slots import (
     slot_name,
 )
 from jaxmem.store.spans import pair_contexts
-from jaxmem.store.statements import statements
 from jaxmem.tokens import Tokens
 
 _WORDINGS = 16  # that the gate reads together

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jaxmem.data.files import digest
 from jaxmem.data.progress import Report
 from jaxmem.data.records import Message
+from jaxmem.data.statements import asks_for_own_fact
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.memory.rule import MemoryState
 from jaxmem.models.fast_weights import Delta, FastWeights
@@ -21,7 +22,6 @@ from jaxmem.sampling.stream import DecodeRequest, finished_rows, stream_rows
 from jaxmem.store.opening import OpenedFolder, reader_for
 from jaxmem.store.recalling import Evidence, Recalled, recall
 from jaxmem.store.settings import ChatConfig
-from jaxmem.store.statements import asks_for_own_fact
 from jaxmem.store.texts import PromptTooLongError, ReplyText, chat_prompt, require_room
 from jaxmem.store.weights import load_weights, save_weights, weight_names
 from jaxmem.store.writing import Writer

@@ -7,7 +7,7 @@ import jaxmem
 from jaxmem import Turn
 from jaxmem.data.clbench import read_clbench
 from jaxmem.data.examples import read_conversations
-from jaxmem.data.longmemeval import read_longmemeval
+from jaxmem.data.longmemeval import LongMemEval, read_longmemeval
 from jaxmem.data.own_episodes import read_own_episodes
 from jaxmem.data.search import Search, read_search
 from tests import samples
@@ -20,7 +20,8 @@ def test_a_history_is_sorted_by_time_and_keeps_evidence_from_after_its_question(
         samples.longmemeval("q1_abs"),
         samples.longmemeval("q2", pet="newt"),
     ]
-    first, twin, other = read_longmemeval(write_lines(tmp_path / "s.json", records))
+    path = write_lines(tmp_path / "s.json", records)
+    first, twin, other = read_longmemeval(path, LongMemEval())
     assert first.turns == (
         Turn("It is raining.", "User", "30 May 2023"),
         Turn("<|endoftext|>", "Assistant", "30 May 2023"),
@@ -31,6 +32,21 @@ def test_a_history_is_sorted_by_time_and_keeps_evidence_from_after_its_question(
     assert (question.evidence, question.preface) == (first.turns[3:], "Today is 1 June 2023.")
     assert (question.groups, twin.questions[0].groups) == ((), ("abstention",))
     assert first.unrelated == twin.unrelated == other.turns  # a twin would give the answer away
+
+
+def test_a_history_can_be_read_as_a_stored_memory_reads_a_chat(tmp_path):
+    record = samples.longmemeval()
+    record["haystack_sessions"][0] = [
+        {"role": "user", "content": "I adopted a ferret. What do they eat?", "has_answer": True},
+        {"role": "assistant", "content": "They eat meat."},
+    ]
+    path = write_lines(tmp_path / "s.json", [record])
+    [episode] = read_longmemeval(path, LongMemEval(reads="statements"))
+    assert [(turn.text, turn.stated) for turn in episode.turns[-2:]] == [
+        ("I adopted a ferret. What do they eat?", "I adopted a ferret."),
+        ("They eat meat.", ""),
+    ]
+    assert episode.questions[0].evidence == episode.turns[-2:-1]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +60,7 @@ def test_a_history_is_sorted_by_time_and_keeps_evidence_from_after_its_question(
 )
 def test_a_broken_history_is_named(tmp_path, change, cause):
     records = [samples.longmemeval(), samples.longmemeval("q2") | change]
-    _, broken = read_longmemeval(write_lines(tmp_path / "s.json", records))
+    _, broken = read_longmemeval(write_lines(tmp_path / "s.json", records), LongMemEval())
     assert "line 2" in broken.error and cause in broken.error
 
 
@@ -111,10 +127,12 @@ def test_a_users_own_episodes(tmp_path):
 
 
 def test_the_real_files_are_read_whole(public_data):
-    oracle = read_longmemeval(public_data / "longmemeval/longmemeval_oracle_sample.json")
+    sample = public_data / "longmemeval/longmemeval_oracle_sample.json"
+    oracle = read_longmemeval(sample, LongMemEval())
     path = public_data / "longmemeval/longmemeval_s_sample.json"
     counts = [sum(map(len, r["haystack_sessions"])) for r in json.loads(path.read_text("utf-8"))]
-    assert sorted(len(episode.turns) for episode in read_longmemeval(path)) == sorted(counts)
+    whole = read_longmemeval(path, LongMemEval())
+    assert sorted(len(episode.turns) for episode in whole) == sorted(counts)
     assert len({episode.questions[0].category for episode in oracle[:6]}) == 6
     assert (len(oracle), sum(bool(e.questions[0].groups) for e in oracle)) == (62, 8)
     for name, tasks in (("distractor_200.jsonl", 50), ("hub_layout_10.json", 2)):

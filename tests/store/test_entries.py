@@ -3,6 +3,7 @@ import re
 import pytest
 
 from jaxmem.data.records import Document
+from jaxmem.data.statements import asks_for_own_fact, statements
 from jaxmem.data.topics import topic
 from jaxmem.data.user_files import read_file
 from jaxmem.rollout.notes import current_notes
@@ -10,7 +11,6 @@ from jaxmem.store.entries import entries_of, notes_of
 from jaxmem.store.log import Entry, LogRow
 from jaxmem.store.settings import MemorySettings
 from jaxmem.store.spans import spans_of
-from jaxmem.store.statements import asks_for_own_fact, statements
 from jaxmem.store.weights import planned_writes
 
 
