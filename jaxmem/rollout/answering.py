@@ -29,6 +29,7 @@ from jaxmem.rollout.extraction import Action
 from jaxmem.rollout.params import Params
 from jaxmem.rollout.prompts import READ_TRAINED, with_notes
 from jaxmem.rollout.reader import Reader, reading_model
+from jaxmem.sampling.constraints import StopLaterAt
 from jaxmem.tokens import Tokens
 
 
@@ -93,6 +94,8 @@ class Answerer:
         agent, params, limit = self.agent, self.params, self.params.model.config.max_positions
         longest, most_notes = (max(map(len, rows), default=0) for rows in (asked, notes))
         require(longest <= limit, f"A question of {longest} tokens is past the model's {limit}.")
+        if not agent.prompt.chat:  # after "Answer:", a model often goes on in a new line
+            params = params._replace(stop=StopLaterAt(params.stop.stops))
         size = min(agent.answering.batch, bucket(len(asked), 4) if len(asked) > 1 else 1)
         # A few questions are padded to a width that later calls can reuse. A full batch is not.
         width = bucket(longest, 16 if size == agent.answering.batch else 32)

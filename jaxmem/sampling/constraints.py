@@ -60,3 +60,19 @@ class StopAt(NamedTuple):
 
     def finished(self, state: Bool[Array, ""]) -> Bool[Array, ""]:
         return state
+
+
+class StopLaterAt(StopAt):
+    """As `StopAt`, but the first token cannot be a stop. Its state is (begun, stopped)."""
+
+    def start(self, prompt: Tokens) -> Bool[Array, "2"]:
+        return jnp.zeros(2, bool)
+
+    def allowed(self, state: Bool[Array, "2"]) -> Bool[Array, "vocab"]:
+        return state[0] | ~self.stops
+
+    def advance(self, state: Bool[Array, "2"], token: Int[Array, ""]) -> Bool[Array, "2"]:
+        return state | jnp.array([True, self.stops[token]])
+
+    def finished(self, state: Bool[Array, "2"]) -> Bool[Array, ""]:
+        return state[1]

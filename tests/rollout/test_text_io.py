@@ -9,6 +9,7 @@ from jaxmem import Turn
 from jaxmem.rollout.evidence import EvidenceIndex
 from jaxmem.rollout.notes import Note
 from jaxmem.rollout.relevance import recall_scores
+from jaxmem.sampling.constraints import StopAt
 from tests.helpers import assert_close
 
 KEY = jax.random.key(0)
@@ -195,3 +196,11 @@ def test_the_demo_answers_most_questions_from_delta_alone():
     demo = jaxmem.run_demo()
     assert sum(demo.right(demo.before)) == 0, demo.before
     assert sum(demo.right(demo.after)) > len(demo.after) / 2, demo.after
+
+
+def test_a_reply_to_a_plain_prompt_is_not_empty_even_if_the_model_would_stop(reader, tokenizer):
+    none, [letter] = reader("none"), tokenizer.encode("q")
+    stop = StopAt(jnp.ones_like(none.params.stop.stops).at[letter].set(False))
+    curt = replace(none, params=none.params._replace(stop=stop))
+    replies = curt.ask(curt.read([], KEY), ["Who?", "Where?"])
+    assert [reply.text[0] for reply in replies] == ["q", "q"]
