@@ -15,6 +15,7 @@ import tyro
 from jaxtyping import Array
 
 import jaxmem
+from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.data.passages import read_passages
 from jaxmem.memory.rows import WriteBatch
 from jaxmem.memory.sgd import Sgd
@@ -43,7 +44,7 @@ def scores(params: Params, rates: Array, lessons: list[WriteBatch]) -> Array:
 
 
 def main(
-    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    model: str = DEFAULT_MODEL,
     corpus: Path = CORPUS / "encyclopedia.txt",
     pairs: int = 32,
     rates: tuple[float, ...] = (0, 2e-5, 1e-4, 5e-4),

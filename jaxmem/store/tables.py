@@ -12,6 +12,8 @@ import sqlite3
 import zlib
 from collections.abc import Iterable
 
+from jaxmem.data.files import checksum
+
 PAGE = 1024
 PADDING = f"zeroblob({PAGE})"
 AMONG = "IN (SELECT value FROM json_each(?))"
@@ -46,7 +48,7 @@ def listed(numbers: Iterable[int]) -> tuple[str]:
 
 def short_hash(text: str) -> int:
     """24 bits: enough to find a row by, and too few to tell its text."""
-    return zlib.crc32(text.encode(errors="replace")) >> 8
+    return checksum(text) >> 8
 
 
 def with_checksum(data: bytes) -> bytes:
