@@ -24,8 +24,8 @@ validation:
 nav:
   - index.md
   - A memory of your own: [memory.md, serving.md, files.md, export.md, memory-folder.md]
-  - How it works: [architecture.md, models.md, agents.md, extraction.md, evidence.md, write-rules.md, extending.md]
-  - Training: [meta-gradients.md, training.md, grpo.md, credit.md, simulators.md]
+  - How it works: [architecture.md, models.md, agents.md, extraction.md, evidence.md, write-rules.md, own-rule.md, extending.md]
+  - Training: [meta-gradients.md, rollout-gradient.md, training.md, grpo.md, credit.md, simulators.md]
   - Evaluation: [evaluation.md, benchmarks.md, judges.md, dialogues.md, results.md]
   - Probes: [probes.md, pruning.md]
   - Devices: [kernels.md, performance.md, scaling.md]

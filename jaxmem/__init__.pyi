@@ -17,8 +17,12 @@ from .hardware.plan import plan as plan
 from .memory.bank import open_gate as open_gate
 from .memory.chain import quiz as quiz
 from .memory.chain import write_all as write_all
+from .memory.rule import MemoryState as MemoryState
+from .memory.rule import WriteStats as WriteStats
 from .memory.unrolling import Unrolling as Unrolling
 from .models.checkpoint import load_model as load_model
+from .models.fast_weights import LowRank as LowRank
+from .models.fast_weights import Site as Site
 from .models.forward import logits as logits
 from .models.tokenizer import load_tokenizer as load_tokenizer
 from .probes.probe import Probing as Probing
@@ -35,6 +39,7 @@ from .settings import override as override
 from .store.memory import Memory as Memory
 from .tokens import Tokens as Tokens
 from .training.config import Training as Training
+from .training.sweep import sweep as sweep
 from .training.trainer import train as train
 from .users.profiles import Profiling as Profiling
 from .users.profiles import evolve_profile as evolve_profile

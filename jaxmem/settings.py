@@ -1,5 +1,6 @@
 """Changing a tree of frozen dataclasses by dotted keys, from `KEY=VALUE` strings or a TOML file."""
 
+import copy
 import dataclasses
 import json
 import pkgutil
@@ -10,10 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, Literal, NewType, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, NewType, TypeVar
 
 import msgspec
 
+from jaxmem.data.code import code_digest
 from jaxmem.data.files import read_text, sha256
 from jaxmem.errors import InputError, require, unknown
 
@@ -25,6 +27,35 @@ NOWHERE = Location("")
 AUTO = Location("auto")
 TOY = Location("toy")
 """Stands for a small untrained model, and never for a folder."""
+NAMED_BY = "named_by"
+"""In a field's metadata: the setting that names the field's dataclass, as `module:Name`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Unnamed:
+    """What a `NAMED_BY` field holds when no class is named."""
+
+
+def _named_fields(settings: Any) -> dict[str, str]:
+    fields = dataclasses.fields(settings)
+    return {f.name: f.metadata[NAMED_BY] for f in fields if NAMED_BY in f.metadata}
+
+
+def make_named_parts(settings: Any, names: Mapping[str, Any] | None = None) -> None:
+    """For `__post_init__`. A part that already has the named class keeps its own settings."""
+    for part, key in _named_fields(settings).items():
+        name = str((names or {}).get(key, getattr(settings, key)))
+        kind = imported(name) if ":" in name else Unnamed
+        if type(getattr(settings, part)) is not kind:
+            try:
+                dataclasses.fields(kind)
+                hash(made := kind())
+            except TypeError as error:
+                raise InputError(
+                    f"{key}: {name} must be a frozen dataclass with a default for each field "
+                    f"({error})."
+                ) from error
+            object.__setattr__(settings, part, made)
 
 
 def _leaves(settings: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -34,8 +65,12 @@ def _leaves(settings: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
         value = getattr(settings, field.name)
         if dataclasses.is_dataclass(value):
             yield from _leaves(value, f"{path}{field.name}.")
-        else:
-            yield path + field.name, hints[field.name], value
+        else:  # a user's rule may declare its file as a plain string
+            yield (
+                path + field.name,
+                Location if field.name == "learned" else hints[field.name],
+                value,
+            )
 
 
 def flatten(settings: Any) -> dict[str, Any]:
@@ -43,19 +78,28 @@ def flatten(settings: Any) -> dict[str, Any]:
     return {key: _name(value) if callable(value) else value for key, _, value in _leaves(settings)}
 
 
+def _file_hash(location: str) -> str | None:
+    path = Path(location).expanduser()
+    return f"sha256:{sha256(path)}" if location and path.is_file() else None
+
+
 def identify(settings: Any) -> dict[str, Any]:
-    """`flatten`, with a file's hash in place of its path: it may move, but must not change."""
-    return flatten(settings) | {
-        key: f"sha256:{sha256(Path(value))}"
-        for key, hint, value in _leaves(settings)
-        if hint is Location and value and Path(value).expanduser().is_file()
-    }
+    """`flatten`, with a file's hash in place of its path: it may move, but must not change.
+
+    A named part also has the hash of its class's source, under `PART.code`.
+    """
+    files = {key: _file_hash(value) for key, hint, value in _leaves(settings) if hint is Location}
+    kinds = {part: type(getattr(settings, part)) for part in _named_fields(settings)}
+    code = {f"{part}.code": code_digest(x) for part, x in kinds.items() if x is not Unnamed}
+    return flatten(settings) | {key: found for key, found in files.items() if found} | code
 
 
 def describe(value: Any) -> Any:
     """Any frozen dataclass, such as an agent, as JSON that is the same in another process."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if parts.get("learned"):
+            parts["learned_hash"] = _file_hash(str(parts["learned"]))
         return {"type": type(value).__qualname__} | {k: describe(v) for k, v in parts.items()}
     if isinstance(value, partial):
         return describe([value.func, value.args, value.keywords])
@@ -110,14 +154,11 @@ def override(settings: T, assignments: Iterable[str] = (), file: str | Path | No
         InputError: if a key is unknown or a value is invalid.
     """
     require(not isinstance(assignments, str), "Pass a list of KEY=VALUE strings, not one string.")
+    given = [*([] if file is None else _from_file(Path(file))), *map(_assignment, assignments)]
+    settings = copy.copy(settings)  # a name decides which other keys there are
+    make_named_parts(settings, {each.key: each.value for each in given})
     hints = {key: hint for key, hint, _ in _leaves(settings)}
-    values = {} if file is None else _from_file(Path(file), hints)
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        require(bool(equals), f"Write a setting as KEY=VALUE, not {assignment!r}.")
-        key = key.strip()
-        values[key] = _checked(key, _parse(text, hints.get(key)), hints)
-    return _replace(settings, values, "")
+    return _replace(settings, {each.key: each.checked(hints) for each in given}, "")
 
 
 def with_defaults(settings: T, usual: Any, instead: Any) -> T:
@@ -127,28 +168,57 @@ def with_defaults(settings: T, usual: Any, instead: Any) -> T:
     return _replace(settings, changes, "")
 
 
-def _from_file(path: Path, hints: Mapping[str, Any], via: tuple[Path, ...] = ()) -> dict[str, Any]:
+class _Given(NamedTuple):
+    """A value as it was written, before its setting's type is known."""
+
+    key: str
+    value: Any
+    text: str | None = None
+    """Of an assignment."""
+    file: Path | None = None
+
+    def checked(self, hints: Mapping[str, Any]) -> Any:
+        key, value, text, file = self
+        if hints.get(key) in (str, Location) and text is not None and not isinstance(value, str):
+            value = text
+        try:
+            value = _checked(key, value, hints)
+        except InputError as error:
+            raise InputError(f"{file}: {error}" if file else str(error)) from error
+        if file and hints[key] is Location and value not in ("", TOY):
+            return str(beside.resolve()) if (beside := file.parent / value).exists() else value
+        return value
+
+
+def _assignment(assignment: str) -> _Given:
+    key, equals, text = assignment.partition("=")
+    require(bool(equals), f"Write a setting as KEY=VALUE, not {assignment!r}.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = {"True": True, "False": False}.get(text, text)
+    return _Given(key.strip(), value, text)
+
+
+def _from_file(path: Path, via: tuple[Path, ...] = ()) -> list[_Given]:
     """`extends` names another file, whose values hold where this one has none."""
 
-    def dotted(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    def dotted(table: dict[str, Any], prefix: str) -> Iterator[_Given]:
         for key, value in table.items():
             if isinstance(value, dict):
                 yield from dotted(value, f"{prefix}{key}.")
             else:
-                yield prefix + key, value
+                yield _Given(prefix + key, value, file=path)
 
     text = read_text(path)
     try:
         base = (table := tomllib.loads(text)).pop("extends", "")
         require(isinstance(base, str), "extends must be the name of a file.")
         require(path.resolve() not in via, "it extends itself.")
-        values = {key: _checked(key, value, hints) for key, value in dotted(table, "")}
     except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(f"{path}: {error}") from error
-    for key, value in values.items():
-        if hints[key] is Location and value not in ("", TOY) and (path.parent / value).exists():
-            values[key] = str((path.parent / value).resolve())
-    return (_from_file(path.parent / base, hints, (*via, path.resolve())) if base else {}) | values
+    inherited = _from_file(path.parent / base, (*via, path.resolve())) if base else []
+    return [*inherited, *dotted(table, "")]
 
 
 def _replace(settings: Any, values: Mapping[str, Any], path: str) -> Any:
@@ -162,14 +232,6 @@ def _replace(settings: Any, values: Mapping[str, Any], path: str) -> Any:
         return dataclasses.replace(settings, **changes)
     except InputError as error:
         raise InputError(f"{path}{error}") from error
-
-
-def _parse(text: str, hint: Any) -> Any:
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = {"True": True, "False": False}.get(text, text)
-    return text if hint in (str, Location) and not isinstance(value, str) else value
 
 
 def _checked(key: str, value: Any, hints: Mapping[str, Any]) -> Any:
@@ -187,7 +249,7 @@ def _convert(value: Any, hint: Any) -> Any:
         hint = typing.get_args(hint)[0]
     if typing.get_origin(hint) is not Callable:
         return msgspec.convert(value, _Finite if hint is float else hint)
-    if not callable(function := pkgutil.resolve_name(value)):
+    if ":" not in value or not callable(function := imported(value)):
         raise TypeError
     return function
 

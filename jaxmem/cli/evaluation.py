@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from jaxmem.cli.options import Assignments, Extractor, with_extractor
+from jaxmem.cli.options import Assignments, Extractor, Rule, with_extractor, with_rule
 from jaxmem.data.hub import DEFAULT_MODEL
 
 BenchmarkName = Annotated[
@@ -31,6 +31,7 @@ def evaluate(
     limit: int | None = None,
     max_questions: int | None = None,
     seed: int | None = None,
+    rule: Rule = None,
     extractor: Extractor = None,
     dry_run: bool = False,
     set: Assignments = (),
@@ -60,7 +61,7 @@ def evaluate(
 
     given = {"data": data, "model": model, "agents": agents, "control": control or None}
     counts = {"limit": limit, "max_questions": max_questions, "seed": seed}
-    arguments = read_experiment(config, with_extractor(set, extractor), benchmark)
+    arguments = read_experiment(config, with_extractor(with_rule(set, rule), extractor), benchmark)
     arguments |= {name: value for name, value in (given | counts).items() if value is not None}
     out = out or Path(
         "runs",

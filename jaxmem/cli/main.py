@@ -6,13 +6,11 @@ import io
 import logging
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated
 
 import tyro
 
 from jaxmem import __version__
-from jaxmem.cli import evaluation, hardware, probes, serving, store
+from jaxmem.cli import evaluation, hardware, probes, serving, store, training
 from jaxmem.cli.options import Assignments
 from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.errors import InputError
@@ -36,37 +34,6 @@ def demo(model: str = DEFAULT_MODEL, seed: int = 0, set: Assignments = ()) -> No
     with show_progress() as report:
         result = run_demo(model, settings=settings, seed=seed, report=report)
     print_demo(result)
-
-
-def train(
-    config: Annotated[Path, tyro.conf.arg(metavar="CONFIG.toml")],
-    /,
-    out: Path | None = None,
-    steps: int | None = None,
-    seed: int | None = None,
-    set: Assignments = (),
-) -> None:
-    """Train a write rule or a model. Run the same command again to resume.
-
-    Args:
-        config: The training configuration.
-        out: The folder for the run. Without it, runs/CONFIG.
-        steps: Stop after this step. The learning rate still follows the configuration's steps.
-        seed: In place of the configuration's.
-    """
-    from jaxmem.cli.printing import print_training
-    from jaxmem.data.cache import keep_compilations
-    from jaxmem.data.progress import show_progress
-    from jaxmem.settings import override
-    from jaxmem.training.config import Training
-    from jaxmem.training.trainer import train
-
-    training = override(Training(), [*set, *[f"seed={seed}"] * (seed is not None)], config)
-    out = out or Path("runs", config.stem)
-    keep_compilations()
-    with show_progress() as report:
-        result = train(training, out, steps=steps, report=report)
-    print_training(result, out)
 
 
 class _Warnings(logging.Handler):
@@ -103,7 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "score": evaluation.score,
                 "compare": evaluation.compare,
                 "profile": evaluation.profile,
-                "train": train,
+                "train": training.train,
+                "sweep": training.sweep,
                 "probe": probes.probe,
                 "prune": probes.prune,
                 "bench": hardware.bench,

@@ -17,6 +17,17 @@ Extractor = Annotated[
         "model with --set extractor.model=NAME.",
     ),
 ]
+Rule = Annotated[
+    str | None,
+    tyro.conf.arg(
+        metavar="RULE",
+        help="The write rule: gated (the default), graft, ridge, sgd, or your own as module:Name.",
+    ),
+]
+
+
+def with_rule(assignments: Sequence[str], rule: str | None) -> list[str]:
+    return [*assignments, *[f"rule={rule}"] * bool(rule)]
 
 
 def with_extractor(assignments: Sequence[str], url: str | None) -> list[str]:

@@ -99,6 +99,24 @@ def print_training(result: dict[str, Any], out: Path) -> None:
     print(f"{result['step']} steps{skipped}. The results are in {out}.")
 
 
+def print_sweep(summary: dict[str, Any], out: Path) -> None:
+    def cell(figure: dict[str, Any] | None) -> str | None:
+        if figure is None or figure["mean"] is None:
+            return "not finite" if figure else None
+        ends = figure["interval"]
+        return f"{figure['mean']:.3f}" + (f" ({ends[0]:.3f} to {ends[1]:.3f})" if ends else "")
+
+    print_table(
+        f"Held-out {summary['metric']}: mean and 95% interval over {len(summary['seeds'])} seeds",
+        ["Settings", "Last step", "Change since step 0", "Minus the first row"],
+        [
+            (" ".join(row["settings"]), *(cell(row[x]) for x in ("last", "change", "over_first")))
+            for row in summary["rows"]
+        ],
+    )
+    print(f"The results are in {out}.")
+
+
 def _source(source: str, message: str = "") -> str:
     path, here = Path(source), Path.cwd()
     return label(str(path.relative_to(here)) if path.is_relative_to(here) else source, message)

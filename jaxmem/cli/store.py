@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
-from jaxmem.cli.options import Assignments, Extractor, with_extractor
+from jaxmem.cli.options import Assignments, Extractor, Rule, with_extractor, with_rule
 from jaxmem.errors import require
 
 if TYPE_CHECKING:
@@ -22,8 +22,7 @@ Model = Annotated[
     str | None, tyro.conf.arg(help="A Hugging Face id or a folder. Without it, the memory's own.")
 ]
 _STDIN = Path("-")
-Rule = Literal["gated", "graft", "ridge", "sgd"]  # `RuleName`, whose module is slow to import
-_LARGEST_RANK = 512  # likewise `peft.LARGEST_RANK`
+_LARGEST_RANK = 512  # `peft.LARGEST_RANK`, whose module is slow to import
 Seed = Annotated[
     int | None, tyro.conf.arg(help="Seeds all sampling. Without it, the memory's own.")
 ]
@@ -50,6 +49,13 @@ def _folder(memory: Path, user: str | None) -> "MemoryFolder":
     return root if user is None else root.of_user(user)
 
 
+def _own_rule(memory: Path, user: str | None, settings: Sequence[str]) -> list[str]:
+    """The settings that name a memory's custom rule, without which it does not open."""
+    with _folder(memory, user).reading() as db:
+        rule = db.header().settings.get("rule", "")
+    return [x for x in settings if ":" in rule and x == f"rule={rule}"]
+
+
 @contextmanager
 def opened_memory(
     folder: Path,
@@ -73,7 +79,7 @@ def opened_memory(
     with show_progress() as report:
         report("loading the model", 0, 1)
         if user is not None:
-            own = settings if _folder(folder, None).is_new() else ()
+            own = settings if _folder(folder, None).is_new() else _own_rule(folder, None, settings)
             folder = Memory.open(folder, model, settings=own).user(user).opened.folder.path
         yield Memory.open(folder, model, settings=settings, seed=seed, report=report)
 
@@ -111,7 +117,7 @@ def learn(
     text: str | None = None,
     user: User = None,
     model: Model = None,
-    rule: Rule | None = None,
+    rule: Rule = None,
     extractor: Extractor = None,
     dry_run: bool = False,
     seed: Seed = None,
@@ -122,7 +128,6 @@ def learn(
     Args:
         files: Text, Markdown, HTML, DOCX, PDF, JSON, CSV or TSV; a folder of them; or - for stdin.
         text: A text to learn, in place of a file.
-        rule: The write rule of a new memory. Without it, gated.
         dry_run: Print what the files hold as JSON Lines, and load no model.
     """
     from jaxmem.data.files import decode
@@ -149,7 +154,7 @@ def learn(
     from jaxmem.cli.printing import print_learned
     from jaxmem.store.database import fullness
 
-    settings = [*with_extractor(set, extractor), *[f"rule={rule}"] * bool(rule)]
+    settings = with_rule(with_extractor(set, extractor), rule)
     with opened_memory(memory, model, settings, seed, user=user, new=True) as opened:
         learned = opened.learn_records(sources)
     with opened.opened.reading() as db:
@@ -238,7 +243,7 @@ def forget(
 
 def rewrite(
     memory: Folder,
-    rule: Rule = "gated",
+    rule: str = "gated",
     user: User = None,
     model: Model = None,
     set: Assignments = (),
@@ -246,10 +251,12 @@ def rewrite(
     """Write a memory's pairs again with another rule, without extracting them again.
 
     Args:
-        rule: The new write rule.
+        rule: The new write rule: gated, graft, ridge, sgd, or your own as module:Name.
     """
-    with opened_memory(memory, model, (), user=user) as opened:
-        opened.rewrite(rule, set)
+    _folder(memory, user).require_memory()
+    present = _own_rule(memory, user, with_rule(set, rule))
+    with opened_memory(memory, model, present, user=user) as opened:
+        opened.rewrite(rule, [x for x in set if x not in present])
     print(f"{len(opened.show()['pairs'])} pairs are now written with {rule}.")
 
 

@@ -18,19 +18,12 @@ Tree = TypeVar("Tree")
 
 def save_arrays(
     path: Path,
-    tree: Mapping[str, Any],
+    tensors: Mapping[str, Any],
     metadata: dict[str, str] | None = None,
     *,
     private: bool = False,
 ) -> None:
-    """Each value is an array, or a dictionary of them whose keys are tuples, such as `Site`s.
-
-    Those are stored as `name/layer/projection`.
-    """
-    arrays = {}
-    for name, value in tree.items():
-        for key, x in value.items() if isinstance(value, dict) else [((), value)]:
-            arrays["/".join(map(str, (name, *key)))] = np.array(x, order="C")
+    arrays = {name: np.array(x, order="C") for name, x in tensors.items()}
     write_bytes(path, safetensors.numpy.save(arrays, metadata), private=private)
 
 
@@ -55,6 +48,17 @@ def load_metadata(path: Path) -> dict[str, str]:
 
 def named_leaves(tree: object) -> dict[str, jax.Array]:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def by_path(tree: object) -> dict[str, jax.Array]:
+    """Each leaf under a name such as `field/3/down`. A key that is a tuple gives several parts."""
+
+    def parts(entry: Any) -> tuple[object, ...]:
+        key = getattr(entry, "key", None)
+        return key if isinstance(key, tuple) else (jax.tree_util.keystr((entry,), simple=True),)
+
+    leaves = jax.tree.leaves_with_path(tree)
+    return {"/".join(str(p) for entry in path for p in parts(entry)): x for path, x in leaves}
 
 
 def _is_key(x: jax.Array) -> bool:

@@ -83,7 +83,7 @@ def _parse(text: str, settings: Settings) -> AgentSpec:
         agent = make_agent(name, own)
     if changes:
         usual = identify(settings)
-        identity |= {key: value for key, value in identify(own).items() if usual[key] != value}
+        identity |= {key: x for key, x in identify(own).items() if usual.get(key) != x}
     label = label.strip() or "+".join([name, *changes])
     plain = identity == {"agent": label}
     return AgentSpec(replace(agent, name=label), None if plain else identity, control)

@@ -119,10 +119,12 @@ def require_same_run(
 
     old = flat(stored)
     for key, value in flat(json.loads(json.dumps(header))).items():
+        differs = f"its {key} is {old.get(key)!r}, not {value!r}"
+        if key.endswith(".code"):
+            differs = f"the code of its {key.rpartition('.')[0].replace('custom', 'rule')} differs"
         require(
             key in may_change
             or (old and key not in old)
             or old.get(key) == without_new(value, old.get(key)),
-            f"{folder} holds another run: its {key} is {old.get(key)!r}, not {value!r}. "
-            "Choose another --out, or delete that run.",
+            f"{folder} holds another run: {differs}. Choose another --out, or delete that run.",
         )

@@ -129,7 +129,7 @@ def write_cases(
 ) -> Iterator[Case]:
     pairs = encode_pairs(tokenizer, [turn.pair for turn in bench_turns()[:PAIRS] if turn.pair])
     for name, steps in (("sgd", settings.sgd.epochs), ("ridge", settings.ridge.steps)):
-        agent = make_agent("weights", replace(settings, rule=name))  # type: ignore[arg-type]
+        agent = make_agent("weights", replace(settings, rule=name))
         params, rule = prepare(agent, model, tokenizer, key), getattr(settings, name)
         lesson, empty = (
             make_lesson(params.template, params.end, pairs),

@@ -13,7 +13,7 @@ from jaxmem.batching import in_batches, take
 from jaxmem.errors import require
 from jaxmem.memory.bank import Bank, open_gate
 from jaxmem.memory.rows import Rows, WriteBatch, as_batch
-from jaxmem.memory.rule import MemoryState, WriteReport, WriteRule, write
+from jaxmem.memory.rule import MemoryState, WriteReport, WriteRule, empty_memory, write
 from jaxmem.memory.unrolling import EXACT, Unrolling
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, in_layers
@@ -49,7 +49,7 @@ def write_all(
     _check(lesson)
     count = len(lesson.rows.real)
     writes = in_batches(lesson.rows, min(rows_per_write, count))
-    empty = rule.init(model, params).with_room(count, count * lesson.longest_answer)
+    empty = empty_memory(rule, model, params).with_room(count, count * lesson.longest_answer)
 
     def step(state: MemoryState, rows: Rows) -> tuple[MemoryState, WriteReport]:
         return write(rule, model, params, state, lesson.replace(rows=rows), unrolling)

@@ -118,6 +118,11 @@ class Gated:
     """Parameters that are trained as logarithms."""
     schedule: ClassVar = ("steps",)
     """Settings that learned parameters are fitted to, but do not hold."""
+    superseded: ClassVar = (
+        *("threshold", "overlap", "sharpness", "step"),
+        *("rewording", "damping", "calibration_questions"),
+    )
+    """Settings that learned parameters take the place of."""
 
     def __post_init__(self) -> None:
         require_positive(self, "sharpness", "step", "steps", "damping")

@@ -287,6 +287,11 @@ class Graft:
     """Parameters that are trained as logarithms."""
     schedule: ClassVar = ()
     """Settings that learned parameters are fitted to, but do not hold."""
+    superseded: ClassVar = (
+        *("threshold", "step", "strength"),
+        *("rewording", "damping", "calibration_tokens"),
+    )
+    """Settings that learned parameters take the place of."""
 
     def __post_init__(self) -> None:
         require_positive(self, "neurons", "step", "strength", "damping", "calibration_tokens")

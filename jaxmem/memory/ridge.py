@@ -161,6 +161,11 @@ class Ridge:
     """Parameters that are trained as logarithms."""
     schedule: ClassVar = ("steps", "floor")
     """Settings that learned parameters are fitted to, but do not hold."""
+    superseded: ClassVar = (
+        *("layers", "strength", "step", "protection"),
+        *("rewording", "damping", "calibration_tokens", "metric_rank"),
+    )
+    """Settings that learned parameters take the place of."""
 
     def __post_init__(self) -> None:
         require_positive(self, "slots", "strength", "step", "steps", "floor", "batch_tokens")

@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import run_if, select
+from jaxmem.data.arrays import named_leaves
 from jaxmem.errors import require
 from jaxmem.memory.bank import Bank, grown
 from jaxmem.memory.rows import WriteBatch
-from jaxmem.memory.unrolling import EXACT, Unrolling
+from jaxmem.memory.unrolling import EXACT, Unrolling, escapes_inner
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.fast_weights import Site
-from jaxmem.models.parts import require_site
+from jaxmem.models.fast_weights import LowRank, Site
+from jaxmem.models.parts import projection_shape, require_site
+
+_NONE = cast(Array, np.int32(0))
 
 
 class MemoryState(NamedTuple):
@@ -25,6 +29,7 @@ class MemoryState(NamedTuple):
     fast_weights: Any
     """`FastWeights` or, under the gated rule, a `Bank`."""
     rule_state: Any = None
+    """Any pytree of arrays that lasts from one write to the next."""
 
     def with_room(self, pairs: int, tokens: int) -> "MemoryState":
         """Grows a bank for so many more pairs and answer tokens. Any other Δ has a fixed size."""
@@ -41,9 +46,9 @@ class WriteStats(NamedTuple):
 
     loss: Float[Array, ""]
     """Mean cross-entropy of the answers, each taken before the rule first trained on it."""
-    slots: Int[Array, ""]
+    slots: Int[Array, ""] = _NONE
     """Slots that the write filled. 0 for a rule of fixed rank."""
-    evicted: Int[Array, ""]
+    evicted: Int[Array, ""] = _NONE
     """Slots that it had to clear first."""
 
 
@@ -131,11 +136,65 @@ def write(
             rule's `stats`.
     """
     rows = lesson.rows.real.sum(dtype=jnp.int32)
-    written, stats = run_if(
-        rows > 0, lambda x: rule.write(model, params, state, x, unrolling), lesson
-    )
+
+    def checked(lesson: WriteBatch) -> tuple[MemoryState, WriteStats]:
+        return _checked(rule, state, rule.write(model, params, state, lesson, unrolling))
+
+    if unrolling.mode == "first_order":
+        require(
+            not escapes_inner(lambda lesson: checked(lesson)[0], lesson),
+            f"{type(rule).__name__}.write takes a gradient that does not pass through "
+            "unrolling.inner, so first_order would be exact. Use unrolling.inner(gradient).",
+        )
+    written, stats = run_if(rows > 0, checked, lesson)
     finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((written, stats))]).all()
     return select(finite & (rows > 0), written, state), WriteReport(rows, ~finite, stats)
+
+
+def _types(result: Any) -> str:
+    if type(result) in (tuple, list):
+        return f"({', '.join(map(_types, result))})"
+    return "an array" if isinstance(result, jax.Array) else type(result).__name__
+
+
+def _checked(rule: WriteRule, before: MemoryState, result: Any) -> tuple[MemoryState, WriteStats]:
+    name, expected = f"{type(rule).__name__}.write", "(MemoryState, WriteStats)"
+    require(_types(result) == expected, f"{name} must return {expected}, not {_types(result)}.")
+    after, stats = result
+    old, new = ({k: jnp.shape(x) for k, x in named_leaves(s).items()} for s in (before, after))
+    for key in old | new:
+        require(
+            old.get(key) == new.get(key),
+            f"{name} must return a memory of the shapes that init gives, but state{key} "
+            f"was {old.get(key, 'absent')} and is now {new.get(key, 'absent')}.",
+        )
+    for field, x in stats._asdict().items():
+        require(
+            x is not None and jnp.shape(x) == (), f"{name} must give one number as its {field}."
+        )
+    return after, stats
+
+
+def empty_memory(rule: WriteRule, model: Decoder, params: Any) -> MemoryState:
+    """`rule.init`, with an error that says what is wrong with its result."""
+    name, state = f"{type(rule).__name__}.init", rule.init(model, params)
+    require(isinstance(state, MemoryState), f"{name} must return MemoryState, not {_types(state)}.")
+    if isinstance(delta := state.fast_weights, Bank):
+        return state
+    require(
+        isinstance(delta, dict)
+        and all(isinstance(s, Site) and isinstance(x, LowRank) for s, x in delta.items()),
+        f"{name} must give fast_weights as a dictionary from each Site to a LowRank.",
+    )
+    for site, (a, b) in delta.items():
+        require_site(model.config, site)
+        inputs, outputs = projection_shape(model.config, site.projection)
+        require(
+            (*a.shape, *b.shape) == (inputs, len(b), len(b), outputs),
+            f"{name} must give {site} factors of ({inputs}, rank) and (rank, {outputs}), "
+            f"not {a.shape} and {b.shape}.",
+        )
+    return state
 
 
 def sites_of(

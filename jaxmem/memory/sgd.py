@@ -127,6 +127,8 @@ class Sgd:
     """Parameters that are trained as logarithms."""
     schedule: ClassVar = ("epochs", "batch", "optimizer")
     """Settings that learned parameters are fitted to, but do not hold."""
+    superseded: ClassVar = ("layers", "projections", "rank", "subspace", "learning_rate")
+    """Settings that learned parameters take the place of."""
 
     def __post_init__(self) -> None:
         require_positive(self, "rank", "learning_rate", "epochs", "batch", "line_tokens")
@@ -246,4 +248,4 @@ class Sgd:
         end, losses = unrolling.scan(step, _SgdState(first, optimizer.init(first)), numbers)
         counts = batches.targets.length.sum(1)
         first_loss = (losses[: len(counts)] * counts).sum() / jnp.maximum(counts.sum(), 1)
-        return MemoryState(delta(end.factors)), WriteStats(first_loss, jnp.int32(0), jnp.int32(0))
+        return MemoryState(delta(end.factors)), WriteStats(first_loss)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from typing import Any, Literal
 
 import jax
 from jaxtyping import Array
@@ -24,9 +24,9 @@ from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.managing import NoteEditConfig
 from jaxmem.rollout.prompts import CHAT, Prompts
 from jaxmem.sampling.sampler import GREEDY, Sampler
-from jaxmem.settings import AUTO, Location
+from jaxmem.settings import AUTO, NAMED_BY, Location, Unnamed, make_named_parts
 
-RuleName = Literal["gated", "graft", "ridge", "sgd"]
+RULES = ("gated", "graft", "ridge", "sgd")
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,10 @@ class AgentSettings:
     episode_batch: int = 1
     """Episodes that a row of the mesh reads together, each with its own Δ."""
     extraction: Extraction = field(default_factory=Extraction)
-    rule: RuleName = "gated"
-    """The write rule of `weights` and `hybrid`."""
+    rule: str = "gated"
+    """The write rule of `weights` and `hybrid`: one of `RULES`, or `module:Name`."""
+    custom: Any = field(default=Unnamed(), metadata={NAMED_BY: "rule"})
+    """The rule that `module:Name` names, with its settings."""
     gated: Gated = field(default_factory=Gated)
     graft: Graft = field(default_factory=Graft)
     ridge: Ridge = field(default_factory=Ridge)
@@ -86,6 +88,7 @@ class AgentSettings:
 
     def __post_init__(self) -> None:
         require_positive(self, "context_budget", "span_tokens", "segment_steps", "episode_batch")
+        choose_rule(self)
         require(self.context_spans >= 0, "context_spans must be 0 or more.")
         require(
             self.span_tokens <= self.context_budget,
@@ -93,9 +96,29 @@ class AgentSettings:
         )
 
     @property
-    def write_rule(self) -> Gated | Graft | Ridge | Sgd:
-        """The settings that `rule` names."""
-        return getattr(self, self.rule)
+    def write_rule(self) -> WriteRule:
+        """The rule that `rule` names, with its settings."""
+        return getattr(self, rule_key(self.rule))
+
+
+def rule_key(name: str) -> str:
+    """The key that a rule's settings are under."""
+    return name if name in RULES else "custom"
+
+
+def choose_rule(settings: Any) -> None:
+    """For the `__post_init__` of settings with `rule` and `custom`."""
+    name = settings.rule
+    require(
+        name in RULES or ":" in name,
+        f"rule must be one of {', '.join(RULES)}, or your own as module:Name, not {name!r}.",
+    )
+    make_named_parts(settings)
+    for method in ("prepare", "init", "write"):
+        require(
+            callable(getattr(getattr(settings, rule_key(name)), method, None)),
+            f"rule: {name} has no method {method}. A write rule has prepare, init and write.",
+        )
 
 
 @dataclass(frozen=True)
@@ -223,13 +246,14 @@ def make_agent(
 def check_rules(agents: Sequence[Agent], settings: AgentSettings) -> None:
     """Learned parameters that none of the agents would use are a mistake."""
     rules = [agent.reading.rule for agent in agents if agent.reading.rule]
-    for name in get_args(RuleName):
+    chosen = Gated() in rules or settings.custom in rules
+    for name in RULES:
         rule = getattr(settings, name)
         require(
             not (rules and rule.learned) or rule in rules,
             f"No chosen agent would use {name}.learned. Run weights or hybrid with rule={name}.",
         )
-        if Gated() in rules and rule not in rules and rule != type(rule)():
+        if chosen and rule not in rules and rule != type(rule)():
             logging.getLogger(__name__).warning("The %s settings need rule=%s.", name, name)
 
 

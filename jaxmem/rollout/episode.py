@@ -18,7 +18,7 @@ from jaxmem.envs.base import Cue, Observation, Spans
 from jaxmem.envs.stream import Chunk, Exchange
 from jaxmem.memory.bank import Bank, open_gate
 from jaxmem.memory.rows import CONTEXT, Pairs, WriteBatch, make_lesson, text_lesson
-from jaxmem.memory.rule import MemoryState, WriteReport, write
+from jaxmem.memory.rule import MemoryState, WriteReport, empty_memory, write
 from jaxmem.models.fast_weights import Delta
 from jaxmem.rollout.agents import Agent, DecodeConfig, ReadConfig
 from jaxmem.rollout.composing import compose
@@ -101,12 +101,13 @@ def start(
         turns = len(segment.turn) if isinstance(segment, Cue) else 0
     environment, actions = reading.environment.reset(), Tokens.empty(turns, reading.acting.tokens)
     _, seen = jax.eval_shape(reading.environment.step, environment, take(segment, 0), actions)
+    rule = reading.rule
     state = State(
         environment=environment,
         task=Tokens.empty(0) if task is None else task,
         context=jax.tree.map(jnp.zeros_like, seen.spans),
         earlier=Tokens.empty(reading.memory_tokens),
-        memory=reading.rule.init(params.model, params.rule) if reading.rule else MemoryState({}),
+        memory=empty_memory(rule, params.model, params.rule) if rule else MemoryState({}),
         key=key,
         actions=actions,
         notebook=Notebook.empty(reading.managing) if reading.managing else None,

@@ -2,6 +2,8 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +17,7 @@ from jaxmem.data.generic import generic_pairs
 from jaxmem.errors import InputError, require
 from jaxmem.memory.gated import Gated, GatedParams
 from jaxmem.memory.graft import Graft, GraftParams
-from jaxmem.memory.learned import load_params, save_params
+from jaxmem.memory.learned import load_like, load_params, save_params
 from jaxmem.memory.ridge import Ridge, RidgeParams
 from jaxmem.memory.rows import WriteBatch, encode_pairs, make_lesson
 from jaxmem.memory.sgd import Sgd, SgdParams
@@ -82,7 +84,15 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
     if rule is None:
         return params
     generic = generic_lesson(params.template, params.end, tokenizer)
-    return params._replace(rule=off_the_mesh(rule.prepare(model, generic, key)))
+    return params._replace(rule=off_the_mesh(_rule_params(rule, model, generic, key)))
+
+
+def _rule_params(rule: Any, model: Decoder, generic: WriteBatch, key: Array) -> Any:
+    """Our rules load their own `learned` file. A user's only has to name it."""
+    if type(rule) in _OURS or not getattr(rule, "learned", ""):
+        return rule.prepare(model, generic, key)
+    like = replace(rule, learned="").prepare(model, generic, key)
+    return load_like(Path(rule.learned), like, rule, model, generic.prefix)
 
 
 def _without_rule(agent: Agent, model: Decoder, tokenizer: Tokenizer) -> Params:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxmem.data.files import digest, read_json_object
+from jaxmem.errors import require
 from jaxmem.rollout.agents import DecodeConfig
 from jaxmem.settings import as_assignments, flatten, override
 
@@ -36,6 +37,7 @@ def as_begun(settings: T, *headers: Path) -> T:
         return settings
     now, usual = flatten(settings), flatten(type(settings)())
     old = {key: stored[key] for key in _NEW_DEFAULTS if key in stored}
+    require(":" not in str(old.get("rule")), "The stored run is damaged: it names a rule's module.")
     old |= {"extraction.adapter": "", "answering.reader": ""}
     return override(settings, as_assignments({k: v for k, v in old.items() if now[k] == usual[k]}))
 

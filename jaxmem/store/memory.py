@@ -17,6 +17,7 @@ from jaxmem.data.user_files import read_files, read_string
 from jaxmem.errors import require
 from jaxmem.models.fast_weights import FastWeights
 from jaxmem.models.peft import LARGEST_RANK
+from jaxmem.rollout.agents import rule_key
 from jaxmem.settings import override
 from jaxmem.store.adapter import Exported, as_low_rank, check_export, export_adapter
 from jaxmem.store.database import Database, summarise
@@ -280,11 +281,11 @@ class Memory:
         Nothing is extracted again. With the present rule, it mends damaged weights.
 
         Args:
-            rule: gated, graft, ridge or sgd.
+            rule: gated, graft, ridge, sgd, or your own as `module:Name`.
             settings: `KEY=VALUE` strings for that rule, if it is not the memory's present one.
         """
         new = override(self.opened.settings, [f"rule={rule}", *settings])
-        require_only(settings, f"{rule}.", f"the rule {rule}")
+        require_only(settings, f"{rule_key(rule)}.", f"the rule {rule}")
         require(
             new == self.opened.settings or rule != self.opened.settings.rule,
             f"The memory already has the rule {rule}, whose settings are then fixed.",

@@ -29,7 +29,7 @@ from jaxmem.rollout.text_io import TextAgent
 from jaxmem.store.database import Database
 from jaxmem.store.folder import MemoryFolder
 from jaxmem.store.log import Header, Origin, Usage, source_of
-from jaxmem.store.settings import MemorySettings, fixed, require_effect, restore
+from jaxmem.store.settings import MemorySettings, fixed, require_effect, require_named, restore
 from jaxmem.store.weights import weight_names
 
 _LOADER, _LOADING = ThreadPoolExecutor(1, "loader"), threading.Lock()
@@ -175,13 +175,14 @@ def open_folder(
     )
     old, written = _found(folder)
     stored = old.settings if old else {}
+    require_named(stored, changes, folder.path)
     settings = restore(stored, changes)
     seed = seed if seed is not None else old.seed if old else 0
     seed_key(seed)
     # Against what the stored settings mean today, which may have more keys than they do.
     was = fixed(before := restore(stored, ())) | {"seed": old and old.seed}
     now = fixed(settings) | {"seed": seed}
-    changed = [key for key in now if now[key] != was[key]]
+    changed = [key for key in now if now[key] != was.get(key)]
     if changed and written:
         key = "rule" if "rule" in changed else changed[0]
         raise InputError(
@@ -221,6 +222,7 @@ def open_user(opened: OpenedFolder, folder: MemoryFolder) -> OpenedFolder:
         header.model.sha256 == opened.header.model.sha256,
         f"{folder.path} was written for another model than {opened.folder.path}.",
     )
+    require_named(header.settings, [f"rule={opened.settings.rule}"], folder.path)
     of_call = {name: getattr(opened.settings, name) for name in ("answering", "extractor")}
     settings = dataclasses.replace(restore(header.settings, ()), **of_call)
     base = shared_base(opened.base.folder, opened.base.sha256, settings.dtype)

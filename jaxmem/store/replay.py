@@ -4,9 +4,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax
+
 from jaxmem.data.progress import Report
 from jaxmem.errors import require
-from jaxmem.memory.rule import MemoryState
+from jaxmem.memory.rule import MemoryState, empty_memory
+from jaxmem.rollout.agents import RULES
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.store.folder import MemoryFolder
 from jaxmem.store.log import Header, Log
@@ -24,6 +27,25 @@ from jaxmem.store.weights import (
 )
 
 _SAVE_SECONDS = 30
+
+
+def _as_the_rule_keeps_it(writer: TextAgent, state: MemoryState) -> MemoryState:
+    """The state of a user's rule is stored as a list of its arrays."""
+    rule, leaves = writer.agent.reading.rule, state.rule_state or []
+    assert rule is not None
+    empty = empty_memory(rule, writer.params.model, writer.params.rule)
+    require(
+        isinstance(empty.fast_weights, dict),
+        "In a stored memory, a rule of your own must give Δ as low-rank factors, and not a bank.",
+    )
+    if not state.fast_weights:
+        return empty
+    structure = jax.tree.structure(empty.rule_state)
+    require(
+        len(jax.tree.leaves(empty.rule_state)) == len(leaves),
+        f"{type(rule).__name__} has changed since it wrote this memory. Learn into another folder.",
+    )
+    return state._replace(rule_state=jax.tree.unflatten(structure, leaves))
 
 
 @dataclass(frozen=True)
@@ -58,12 +80,16 @@ class Replay:
     def write(self, writer: TextAgent, state: MemoryState, pairs: Texts) -> Weights:
         """One write, with the number of slots that it evicted."""
         table = pairs_of(writer.tokenizer, pairs, PAIRS_PER_WRITE)
+        if is_custom := self.settings.rule not in RULES:
+            state = _as_the_rule_keeps_it(writer, state)
         state, outcome = writer.write(state if state.fast_weights else None, table)
         require(
             not outcome.rejected,
             f"A write of {self.settings.rule} was not finite, so the memory is unchanged. "
             "Lower its step or learning rate.",
         )
+        if is_custom:
+            state = state._replace(rule_state=jax.tree.leaves(state.rule_state) or None)
         return Weights(state, int(outcome.stats.evicted))
 
     def _write_all(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from jaxmem.data.endpoint import Endpoint
 from jaxmem.errors import require
@@ -15,12 +15,14 @@ from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.sgd import Sgd
 from jaxmem.models.checkpoint import DtypeName
 from jaxmem.models.template import Prompt
-from jaxmem.rollout.agents import Agent, AgentSettings, DecodeConfig, RuleName, make_agent
+from jaxmem.rollout.agents import RULES, Agent, AgentSettings, DecodeConfig, choose_rule, make_agent
 from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.prompts import EXTRACT, Prompts
 from jaxmem.rollout.remote import EXTRACTOR
 from jaxmem.rollout.upgrades import without_old_defaults
-from jaxmem.settings import AUTO, as_assignments, flatten, override
+from jaxmem.settings import AUTO, NAMED_BY, Unnamed, as_assignments, flatten, override
+
+_OPTIMIZER = r"(optax|jaxmem\.memory\.sgd):[a-z]\w*"
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class MemorySettings:
     extraction: Extraction = field(default_factory=lambda: Extraction(batch=8))
     extractor: Endpoint = EXTRACTOR
     """It is not stored, so no text leaves the machine unless this call names a server."""
-    rule: RuleName = "gated"
+    rule: str = "gated"
+    custom: Any = field(default=Unnamed(), metadata={NAMED_BY: "rule"})
     gated: Gated = field(default_factory=Gated)
     graft: Graft = field(default_factory=Graft)
     ridge: Ridge = field(default_factory=Ridge)
@@ -59,6 +62,7 @@ class MemorySettings:
     answering: ChatConfig = field(default_factory=ChatConfig)
 
     def __post_init__(self) -> None:
+        choose_rule(self)
         require(16 <= self.span_tokens <= 1024, "span_tokens must be from 16 to 1024.")
         require(
             self.extraction.independent,
@@ -89,6 +93,17 @@ def fixed(settings: MemorySettings) -> dict[str, Any]:
     return json.loads(json.dumps(values))
 
 
+def require_named(stored: Mapping[str, Any], changes: Sequence[str], folder: Path) -> None:
+    """Opening someone's memory must not import the rule that it names, unless the caller does."""
+    if ":" in (rule := str(stored.get("rule"))):
+        named = [x for x in changes if x.partition("=")[0].strip() == "rule"]
+        require(
+            override(MemorySettings(), named).rule == rule,
+            f"{folder} was written by the rule {rule}, which is not jaxmem's. To run its code, "
+            f"give the setting rule={rule}.",
+        )
+
+
 def restore(stored: Mapping[str, Any], changes: Sequence[str]) -> MemorySettings:
     _require_plain_optimizer(stored)
     kept = {k: v for k, v in without_old_defaults(stored).items() if not k.startswith("extractor.")}
@@ -97,14 +112,14 @@ def restore(stored: Mapping[str, Any], changes: Sequence[str]) -> MemorySettings
 
 def require_effect(before: MemorySettings, settings: MemorySettings) -> None:
     """Refuses a change of a setting that the others leave unused."""
-    needs = {f"{rule}.": f"rule={rule}" for rule in get_args(RuleName) if rule != settings.rule}
+    needs = {f"{rule}.": f"rule={rule}" for rule in RULES if rule != settings.rule}
     if not settings.extractor.url:
         needs["extractor."] = "--extractor URL"
     for name in ("extraction", "answering"):
         if not getattr(settings, name).sampler.temperature:
             needs[f"{name}.sampler.top_"] = f"an {name}.sampler.temperature above 0"
     old = flatten(before)
-    for key in (key for key, value in flatten(settings).items() if value != old[key]):
+    for key in (key for key, value in flatten(settings).items() if value != old.get(key)):
         for start, need in needs.items():
             require(not key.startswith(start), f"{key} would have no effect. It needs {need}.")
 
@@ -121,6 +136,13 @@ def _require_plain_optimizer(values: Mapping[str, Any]) -> None:
     )
     name = str(values.get("sgd.optimizer", "optax:sgd"))
     require(
-        bool(re.fullmatch(r"(optax|jaxmem\.memory\.sgd):[a-z]\w*", name)),
+        bool(re.fullmatch(_OPTIMIZER, name)),
         f"In a stored memory, sgd.optimizer must be one of Optax's, not {name}.",
     )
+    own = re.escape(str(values.get("rule")).partition(":")[0]) + r":\w+"
+    for key, value in values.items():
+        if key.startswith("custom.") and re.fullmatch(r"[\w.]+:[\w.]*", str(value)):
+            require(
+                bool(re.fullmatch(f"{_OPTIMIZER}|{own}", value)),
+                f"In a stored memory, {key} must be from Optax or the rule's module, not {value}.",
+            )

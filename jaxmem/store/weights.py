@@ -46,7 +46,7 @@ class Weights(NamedTuple):
     def usage(self) -> Usage:
         if isinstance(store := self.state.rule_state, GraftState):
             return Usage(int((store.order > 0).sum()), len(store.order), self.evicted)
-        if self.state.rule_state is None:
+        if isinstance(store, list | None):
             return Usage()
         _, b = next(iter(self.state.fast_weights.values()))
         return Usage(int(self.state.rule_state), len(b), self.evicted)
@@ -126,7 +126,9 @@ def save_weights(path: Path, weights: Weights) -> None:
     tensors: dict[str, Any] = {"evicted": weights.evicted}
     for site, change in delta.items():
         tensors |= {f"{site.layer}/{site.projection}/{n}": x for n, x in change._asdict().items()}
-    if state is not None:
+    if isinstance(state, list):  # of a user's rule
+        tensors |= {f"state/{number}": x for number, x in enumerate(state)}
+    elif state is not None:
         tensors |= state._asdict() if isinstance(state, GraftState) else {"used": state}
     arrays = {name: np.asarray(x) for name, x in tensors.items()}
     save_arrays(
@@ -153,6 +155,8 @@ def load_weights(path: Path) -> Weights | None:
             if "order" in tensors
             else None
         )
-        return Weights(MemoryState(delta, store or tensors.get("used")), int(tensors["evicted"]))
+        own = [tensors[f"state/{n}"] for n in range(sum(x.startswith("state/") for x in tensors))]
+        state = MemoryState(delta, store or own or tensors.get("used"))
+        return Weights(state, int(tensors["evicted"]))
     except (KeyError, ValueError):
         return None

@@ -23,6 +23,8 @@ class Learn:
     model: float = 0.0
     adapter: float = 0.0
     head: float = 0.0
+    rule: float = 0.0
+    """For each of the rule's `learnable` parameters that has no rate of its own."""
     # Of `sgd`:
     subspace: float = 0.0
     initial_b: float = 0.0
@@ -178,6 +180,8 @@ class Training(Settings):
     checkpoints: str = ""
     """In place of the run's own: a folder that all processes reach, such as `gs://bucket/run`."""
     tensorboard: bool = False
+    wandb: str = ""
+    """A project at Weights & Biases, which is sent the settings and the metrics."""
     learn: Learn = field(default_factory=Learn)
     optimizer: Optimizer = field(default_factory=Optimizer)
     data: Data = field(default_factory=Data)
@@ -213,6 +217,10 @@ class Training(Settings):
             self.objective == "grpo" or not self.credit.methods,
             f"credit.methods is for grpo, and not for {self.objective}.",
         )
+        require(
+            not self.learn.rule or bool(self.learnable),
+            f"learn.rule needs {self.rule} to list its parameters' names in `learnable`.",
+        )
         require(self.has_one_job or not self.start_from, "start_from is for extractor and reader.")
         require(
             not self.meta.whitening_tokens
@@ -223,6 +231,18 @@ class Training(Settings):
             bool(self.learn.metric_b or self.ridge.learned) or not self.learn.metric_a,
             "learn.metric_a has no gradient until metric_b moves. Set learn.metric_b too.",
         )
+
+    @property
+    def learnable(self) -> tuple[str, ...]:
+        """The parameters of the write rule that can be trained."""
+        return getattr(self.write_rule, "learnable", ())
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """The peak learning rate of each thing that is trained."""
+        rates = self.learn.rates
+        shared = rates.pop("rule", 0)
+        return dict.fromkeys(self.learnable if shared else (), shared) | rates
 
     @property
     def has_one_job(self) -> bool:

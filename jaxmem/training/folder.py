@@ -4,13 +4,14 @@ import json
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 
+from jaxmem.data.code import code_digest
 from jaxmem.data.endpoint import CONNECTION_KEYS
 from jaxmem.data.files import exclusively, read_json_object, write_text
 from jaxmem.data.hub import local_fingerprint
@@ -18,7 +19,7 @@ from jaxmem.errors import InputError, require
 from jaxmem.evaluation.run_folder import require_same_run
 from jaxmem.evaluation.settings import OF_THE_RUN, Settings
 from jaxmem.models.mesh import MESH_KEYS
-from jaxmem.settings import NOWHERE, TOY, identify, to_toml
+from jaxmem.settings import NOWHERE, TOY, identify, imported, to_toml
 from jaxmem.training.config import Training
 
 FORMAT = 1
@@ -31,7 +32,7 @@ _RESULTS = (
 )
 _FILES = ("metrics.jsonl", "held_out.jsonl", "samples.jsonl", "curves.png", "start.safetensors")
 _MAY_CHANGE = (
-    *("steps", "evaluate_every", "save_every", "tensorboard"),
+    *("steps", "evaluate_every", "save_every", "tensorboard", "wandb"),
     *("micro_batch", "episode_batch", "grpo.remat", "checkpoints", *MESH_KEYS),
     *(f"{who}.{key}" for who in ("judge", "user") for key in ("url", *CONNECTION_KEYS)),
 )
@@ -68,6 +69,8 @@ def claim(out: Path, config: Training) -> Iterator[str]:
     settings = identify(config)
     if config.model != TOY and (fingerprint := local_fingerprint(config.model)):
         settings["model"] = f"sha256:{fingerprint}"
+    if callable(reward := config.grpo.reward) or ":" in reward:
+        settings["grpo.reward.code"] = code_digest(reward if callable(reward) else imported(reward))
     header, path = {"format": FORMAT, "config": settings}, out / HEADER
     if not path.exists():
         for name in (*_SCRATCH, *_RESULTS, *_FILES, "verdicts"):
@@ -92,7 +95,13 @@ def claim(out: Path, config: Training) -> Iterator[str]:
             checkpoints.mkdir(parents=True, exist_ok=True)
             (checkpoints / _OWNER).write_text(run)
         write_text(path, json.dumps(header | {"id": run}, indent=2))
-        yield run
+        try:
+            yield run
+        except Exception:  # the fault may be in the user's code, which must then be free to change
+            header["config"] = {k: v for k, v in settings.items() if not k.endswith(".code")}
+            with suppress(InputError):
+                write_text(path, json.dumps(header | {"id": run}, indent=2))
+            raise
 
 
 def _start_again(out: Path, earlier_checkpoints: str) -> None:

@@ -1,9 +1,10 @@
-"""A run's metrics: as JSON Lines, for TensorBoard, and as a plot."""
+"""A run's metrics: as JSON Lines, for TensorBoard and Weights & Biases, and as a plot."""
 
 import io
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,38 @@ _SHOWN = (
 )
 
 
+@contextmanager
+def wandb_run(project: str, run: str, out: Path, settings: Mapping[str, Any]) -> Iterator[Any]:
+    """The run with this id at Weights & Biases, resumed if it exists. With no project, None."""
+    if not project:
+        yield None
+        return
+    try:
+        import wandb
+    except ImportError as error:
+        raise InputError("The setting wandb needs `pip install wandb`.") from error
+    shown = {key: x for key, x in settings.items() if not key.endswith(".url")}  # may hold a key
+    try:
+        tracker = wandb.init(
+            project=project, id=run, name=out.name, dir=out, config=shown, resume="allow"
+        )
+    except wandb.Error as error:
+        raise InputError(f"Cannot log to Weights & Biases: {error}") from error
+    with tracker:
+        tracker.define_metric("*", step_metric="step")  # its own steps could not be run again
+        yield tracker
+
+
 class MetricsLog:
     """Lines of `{"step", ...}`. A number that is not finite is written as null."""
 
-    def __init__(self, path: Path, kept_steps: int, tensorboard: bool) -> None:
+    def __init__(self, path: Path, kept_steps: int, tensorboard: bool, wandb: Any = None) -> None:
         """Drops what came after the checkpoint at `kept_steps`: those steps will be run again."""
         # A kill can leave half a line after the last line break.
         whole = path.read_text().split("\n")[:-1] if kept_steps and path.exists() else []
         self.lines = [line for line in map(json.loads, whole) if line["step"] <= kept_steps]
         write_text(path, "".join(json.dumps(line) + "\n" for line in self.lines))
-        self._path, self._board = path, None
+        self._path, self._board, self._wandb = path, None, wandb
         if tensorboard:
             try:
                 from tensorboardX import SummaryWriter
@@ -43,10 +66,13 @@ class MetricsLog:
         line = {"step": step} | {name: jax.tree.map(_plain, x) for name, x in metrics.items()}
         with self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
+        numbers = {name: line[name] for name in metrics if isinstance(line[name], int | float)}
         if self._board is not None:
-            for name in metrics:
-                if isinstance(line[name], int | float):
-                    self._board.add_scalar(name, line[name], step)
+            for name, number in numbers.items():
+                self._board.add_scalar(name, number, step)
+        if self._wandb is not None:
+            named = {f"{self._path.stem}/{name}": float(x) for name, x in numbers.items()}
+            self._wandb.log({"step": step} | named)
         self.lines.append(line)
         return line
 

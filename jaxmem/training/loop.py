@@ -41,6 +41,7 @@ class TrainingRun(NamedTuple):
     out: Path
     checkpoints: Checkpoints
     mesh: Mesh | None
+    wandb: Any = None
 
 
 def batches(examples: Sequence[Any], size: int, seed: int) -> grain.DatasetIterator:
@@ -60,7 +61,7 @@ def update_step(config: Training, measure: Measure, mesh: Mesh | None) -> Any:
 def optimise(
     run: TrainingRun, last: int, key: jax.Array, report: Report
 ) -> tuple[Arrays, dict[str, Any]]:
-    config, objective, splits, out, checkpoints, mesh = run
+    config, objective, splits, out, checkpoints, mesh, wandb = run
 
     def owned(tree: Any) -> Any:
         """A copy, since an update overwrites its state."""
@@ -83,8 +84,8 @@ def optimise(
         state = checkpoints.restore(state, data)
 
     with (
-        closing(MetricsLog(out / "metrics.jsonl", step, config.tensorboard)) as metrics,
-        closing(MetricsLog(out / "held_out.jsonl", step, config.tensorboard)) as scores,
+        closing(MetricsLog(out / "metrics.jsonl", step, config.tensorboard, wandb)) as metrics,
+        closing(MetricsLog(out / "held_out.jsonl", step, config.tensorboard, wandb)) as scores,
         closing(MetricsLog(out / "samples.jsonl", step, tensorboard=False)) as samples,
         _deferred_signals() as signals,
     ):

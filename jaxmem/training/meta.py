@@ -14,13 +14,13 @@ from jaxmem.data.examples import Example
 from jaxmem.errors import require
 from jaxmem.memory.calibration import calibrate, whitening
 from jaxmem.memory.chain import quiz, write_all
-from jaxmem.memory.learned import load_params, save_params
+from jaxmem.memory.learned import load_like, save_params
 from jaxmem.memory.rows import Pairs, encode_pairs, make_lesson
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.mesh import off_the_mesh
 from jaxmem.models.sharding import mesh_of
 from jaxmem.models.tokenizer import Tokenizer
-from jaxmem.rollout.agents import make_agent
+from jaxmem.rollout.agents import make_agent, rule_key
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.settings import Location
 from jaxmem.tokens import Tokens
@@ -80,13 +80,14 @@ def moved(rule: Any, frozen: MetaConstants, offsets: Arrays) -> Any:
     start = frozen.params.rule
 
     def move(name: str, offset: Any) -> Any:
-        if name in rule.positive:
+        if name in getattr(rule, "positive", ()):
             return jax.tree.map(lambda x, dx: x * jnp.exp(dx), getattr(start, name), offset)
         if name == "subspace" and frozen.basis:
             offset = jax.tree.map(jnp.matmul, frozen.basis, offset)
         return jax.tree.map(jnp.add, getattr(start, name), offset)
 
-    return start._replace(**{n: move(n, dx) for n, dx in offsets.items() if n in rule.learnable})
+    names = offsets.keys() & getattr(rule, "learnable", ())
+    return start._replace(**{name: move(name, offsets[name]) for name in names}) if names else start
 
 
 def _starting_point(
@@ -107,23 +108,32 @@ def _starting_point(
     # A checkpoint holds offsets from the start, and another machine's SVD may flip its signs.
     if not path.exists():
         save_params(path, start, rule, model, head)
-    stored = jax.device_put(broadcast_one_to_all(load_params(path, type(start), rule, model, head)))
+    stored = jax.device_put(broadcast_one_to_all(load_like(path, start, rule, model, head)))
     return MetaConstants(base, params._replace(rule=stored), basis)
 
 
 def meta_objective(
     config: Training, base: BaseModel, tokenizer: Tokenizer, splits: Splits, out: Path
 ) -> Objective:
-    rule = config.write_rule
-    names = ["model", "adapter", *rule.learnable]
-    for name in config.learn.rates:
+    rule: Any = config.write_rule
+    trained = [name for name in config.rates if name not in ("model", "adapter")]
+    for name in trained:
         require(
-            name in names,
+            name in config.learnable,
             f"learn.{name} is not a parameter of the rule {config.rule}, which has "
-            f"{', '.join(rule.learnable)}. Did you mean to set `rule`?",
+            f"{', '.join(config.learnable) or 'no `learnable`'}. Did you mean to set `rule`?",
         )
+    require(
+        hasattr(rule, "learned") or not trained,
+        f'To be trained, {config.rule} needs the field `learned: str = ""`, for its result.',
+    )
     frozen = _starting_point(config, base, tokenizer, splits["train"], out / "start.safetensors")
     params = frozen.params
+    for name in trained:
+        require(
+            name in getattr(params.rule, "_fields", ()),
+            f"{config.rule}.prepare must return a NamedTuple with the field {name}, to train that.",
+        )
 
     def measure(arrays: Arrays, frozen: MetaConstants, task: MetaTask, key: Array) -> Metrics:
         model, template = frozen.base.current(arrays), frozen.params.template
@@ -140,19 +150,16 @@ def meta_objective(
         }
 
     def export(arrays: Arrays) -> None:
-        learned = moved(rule, frozen, arrays)
-        save_params(out / "rule.safetensors", learned, rule, base.model, params.template.head)
         changes: dict[str, Any] = {
-            config.rule: replace(rule, learned=Location("rule.safetensors")),
-            "context_spans": config.context_spans or config.meta.rows_per_write,
+            "context_spans": config.context_spans or config.meta.rows_per_write
         }
+        if hasattr(rule, "learned"):
+            learned = moved(rule, frozen, arrays)
+            save_params(out / "rule.safetensors", learned, rule, base.model, params.template.head)
+            changes[rule_key(config.rule)] = replace(rule, learned=Location("rule.safetensors"))
         write_settings(out, config, changes)
 
-    trainable = {
-        name: jax.tree.map(jnp.zeros_like, getattr(params.rule, name))
-        for name in config.learn.rates
-        if name in rule.learnable
-    }
+    trainable = {name: jax.tree.map(jnp.zeros_like, getattr(params.rule, name)) for name in trained}
     encode = TaskEncoder(tokenizer, [example for split in splits.values() for example in split])
     objective = supervised(frozen, encode, measure, mesh_of(base.model))
     return objective._replace(trainable=trainable, export=export)

@@ -15,20 +15,21 @@ from jaxmem.models.checkpoint import load_config, load_model
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.export import export_model
 from jaxmem.models.mesh import local, make_mesh, off_the_mesh
-from jaxmem.models.processes import as_one_run, connect, from_leader, in_all
+from jaxmem.models.processes import as_one_run, connect, from_leader, in_all, leads
 from jaxmem.models.sharding import placed
 from jaxmem.models.tokenizer import load_tokenizer
 from jaxmem.models.toy import write_toy_checkpoint
 from jaxmem.rollout.agents import seed_key
 from jaxmem.rollout.params import require_fit
 from jaxmem.rollout.upgrades import as_begun
-from jaxmem.settings import TOY, with_defaults
+from jaxmem.settings import TOY, flatten, with_defaults
 from jaxmem.training.base import make_base, starting_arrays
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
 from jaxmem.training.extractor import extractor_objective
 from jaxmem.training.folder import HEADER, checkpoints_folder, claim, require_reach
 from jaxmem.training.grpo import grpo_objective
+from jaxmem.training.logs import wandb_run
 from jaxmem.training.loop import TrainingRun, optimise
 from jaxmem.training.meta import meta_objective
 from jaxmem.training.reader import reader_objective
@@ -78,6 +79,8 @@ def train(
     with as_one_run(out) as folder, ExitStack() as stack:
         name = from_leader(lambda: stack.enter_context(claim(out, config)))
         in_all(partial(require_reach, checkpoints, name))
+        project = config.wandb if leads() else ""
+        wandb = stack.enter_context(wandb_run(project, name, out, flatten(config)))
         report("loading the model", 0, 1)
         source = _toy(config, splits, folder) if config.model == TOY else config.model
         _require_trainable(config, load_config(source))
@@ -93,7 +96,7 @@ def train(
             trainable=trainable | objective.trainable, kept=objective.kept | kept
         )
 
-        run = TrainingRun(config, objective, splits, folder, Checkpoints(checkpoints), mesh)
+        run = TrainingRun(config, objective, splits, folder, Checkpoints(checkpoints), mesh, wandb)
         arrays, result = optimise(run, last, key, report)
         report("exporting", 0, 1)
         objective.export(off_the_mesh({n: x for n, x in arrays.items() if n != "model"}))

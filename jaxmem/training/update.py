@@ -34,7 +34,7 @@ class TrainState(NamedTuple):
 
 def make_optimizer(config: Training) -> optax.GradientTransformation:
     """Each parameter has its own rate and its own clipping: their gradients differ in scale."""
-    settings, rates = config.optimizer, config.learn.rates
+    settings, rates = config.optimizer, config.rates
     decay = optax.cosine_decay_schedule(1.0, config.steps, settings.final_share)
 
     def adamw(peak: float) -> optax.GradientTransformation:
