@@ -80,7 +80,7 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
     try:
         rows = parquet.ParquetFile(path.expanduser()).read().to_pylist()
-    except (OSError, ArrowException) as error:
+    except (OSError, ValueError, ArrowException) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from error
     return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
@@ -92,7 +92,7 @@ def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """
     file = path.expanduser()
     large = file.is_file() and file.stat().st_size > STREAMED_FROM
-    read = _parquet if path.suffix == ".parquet" else _streamed if large else _loaded
+    read = _parquet if path.suffix.lower() == ".parquet" else _streamed if large else _loaded
     for place, value in read(path):
         require(isinstance(value, dict), f"{place}: expected a JSON object.")
         yield place, value

@@ -84,6 +84,8 @@ def test_both_hotpot_layouts_give_the_same_tasks(tmp_path):
         Table.from_pylist(list(map(columns, records))), path := tmp_path / settings.source.name
     )
     assert [e.questions for e in read_search(path, settings)] == [e.questions for e in ours]
+    path = path.rename(path.with_suffix(".PARQUET"))
+    assert [e.questions for e in read_search(path, settings)] == [e.questions for e in ours]
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(jaxmem.InputError, match="cannot be read as Parquet"):
         read_search(path, settings)
