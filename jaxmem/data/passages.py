@@ -4,17 +4,24 @@
     Ilse: I sold the houseboat yesterday!
     - What did Ilse sell? the houseboat
     - When did Ilse sell her houseboat? yesterday
+      = On what day did Ilse part with her boat?
+      ! When did Wouter sell his houseboat?
 
-A `#` line dates the passages under it. An answer is copied from its passage.
+A `#` line dates the passages under it. An answer is copied from its passage. Under a pair, `=` is
+its question in other words, and `!` a near miss: one like it that the text does not answer.
 """
 
+import random
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxmem.data.dates import as_date, parse_day, with_dates
+from jaxmem.data.episodes import Episode, Question, Turn, with_controls
 from jaxmem.data.files import read_text, text_files
 from jaxmem.errors import InputError, require
+
+_SPEAKER = re.compile(r"([^:\n]{1,60}): ")
 
 
 class CorpusPair(NamedTuple):
@@ -22,6 +29,8 @@ class CorpusPair(NamedTuple):
     """Where the answer is in its passage."""
     answer: str
     question: str
+    rewordings: list[str]
+    near_misses: list[str]
 
 
 class CorpusPassage(NamedTuple):
@@ -38,9 +47,28 @@ def read_passages(path: Path) -> list[CorpusPassage]:
     return passages
 
 
+def passage_episodes(path: Path, seed: int) -> list[Episode]:
+    """An episode for each passage with a pair, shuffled. A pair is asked in its first rewording."""
+
+    def episode(name: str, passage: CorpusPassage) -> Episode:
+        spoken = _SPEAKER.match(passage.text)
+        turn = Turn(
+            passage.text[spoken.end() if spoken else 0 :].strip(), spoken[1] if spoken else ""
+        )
+        questions = (
+            Question(f"{name}:{n}", [*x.rewordings, x.question][0], x.answer, evidence=(turn,))
+            for n, x in enumerate(passage.facts)
+        )
+        return Episode(name, (turn,), tuple(questions))
+
+    episodes = [episode(str(n), x) for n, x in enumerate(read_passages(path)) if x.facts]
+    random.Random(seed).shuffle(episodes)
+    return with_controls(episodes)
+
+
 def _read(path: Path) -> list[CorpusPassage]:
     passages: list[CorpusPassage] = []
-    day = None
+    day, pair = None, None
     for number, line in enumerate(read_text(path).splitlines(), 1):
         place = f"{path}, line {number}"
         if line.startswith("# "):
@@ -53,12 +81,15 @@ def _read(path: Path) -> list[CorpusPassage]:
             forms = [answer]
             if day and (annotated := with_dates(answer, day)) != answer:
                 forms = [as_date(answer, day) if question.startswith("When") else annotated, answer]
-            passages[-1].facts.append(_located(passages[-1], forms, f"{question}?", place))
+            passages[-1].facts.append(pair := _located(passages[-1], forms, f"{question}?", place))
             passages[-1].facts.sort()
+        elif pair and (variant := re.fullmatch(r"\s+([=!]) +(.*\S)\s*", line)):
+            (pair.rewordings if variant[1] == "=" else pair.near_misses).append(variant[2])
         elif text := line.strip().replace("\\n", "\n"):
-            spoken = re.match(r"[^:\n]{1,60}: ", text)
+            spoken = _SPEAKER.match(text)
             text = " " * (not spoken) + (with_dates(text, day) if day else text)
             passages.append(CorpusPassage(f"{text}\n", []))
+            pair = None
     return passages
 
 
@@ -68,7 +99,7 @@ def _located(passage: CorpusPassage, forms: list[str], question: str, place: str
     for answer in forms:
         for found in re.finditer(rf"(?<!\w){re.escape(answer)}(?!\w)", passage.text):
             if found.start() not in taken:
-                return CorpusPair(found.start(), answer, question)
+                return CorpusPair(found.start(), answer, question, [], [])
     raise InputError(
         f"{place}: {forms[-1]!r} is not in its passage, or another answer starts there."
     )

@@ -10,7 +10,6 @@ A slot is one column of U with its row of B. As a `LowRank`, U is `a` and B is `
 """
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -115,8 +114,9 @@ def features(params: RidgeParams, site: Site, keys: Float[Array, "keys inputs"])
 
 def prior(params: RidgeParams, site: Site, keys: Float[Array, "keys inputs"]) -> Array:
     """M₀⁻¹Kᵀ, where M₀⁻¹ = φ φᵀ / λ. Until the metric is trained, that is W Wᵀ / λ."""
-    mapped, transpose = jax.vjp(partial(features, params, site), keys)
-    return transpose(mapped)[0].T / params.strength
+    mapped = features(params, site, keys).T
+    white = mapped + dot(params.metric_a[site], dot(params.metric_b[site], mapped))
+    return params.metric_scale[site][:, None] * dot(params.whitening[site], white) / params.strength
 
 
 def normalised(gradient: Float[Array, "keys width"]) -> Float[Array, "keys width"]:

@@ -24,7 +24,7 @@ def _template(tokenizer: Tokenizer) -> Template:
 def reply_to(passage: CorpusPassage, tokenizer: Tokenizer) -> list[int]:
     """The tokens that the grammar allows for these pairs. An answer keeps its passage's tokens."""
     encode, reply = tokenizer.encode, list[int]()
-    for start, answer, question in passage.facts:
+    for start, answer, question, *_ in passage.facts:
         spaced = passage.text[start - 1] == " "
         copied = encode(f" {answer}") if spaced else encode(" ") + encode(answer)
         reply += encode("\n") * bool(reply) + encode("-") + copied + encode("|") + encode(question)
