@@ -19,6 +19,7 @@ from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.data.passages import read_passages
 from jaxmem.memory.rows import WriteBatch
 from jaxmem.memory.sgd import Sgd
+from jaxmem.models.checkpoint import DtypeName
 from jaxmem.rollout.params import Params
 
 CORPUS = Path(__file__).parent / "extractor" / "corpus"
@@ -45,16 +46,17 @@ def scores(params: Params, rates: Array, lessons: list[WriteBatch]) -> Array:
 
 def main(
     model: str = DEFAULT_MODEL,
+    dtype: DtypeName = "auto",
     corpus: Path = CORPUS / "encyclopedia.txt",
     pairs: int = 32,
-    rates: tuple[float, ...] = (0, 2e-5, 1e-4, 5e-4),
+    rates: tuple[float, ...] = (0, 1e-4, 5e-4, 2e-3, 8e-3, 3e-2),
 ) -> None:
     passages = read_passages(corpus)
     random.Random(0).shuffle(passages)
     texts = [(pair.question, pair.answer) for passage in passages for pair in passage.facts]
     agent, key = jaxmem.make_agent("tmem"), jax.random.key(0)
     writer = jaxmem.TextAgent.create(
-        agent, jaxmem.load_model(model), jaxmem.load_tokenizer(model), key
+        agent, jaxmem.load_model(model, dtype), jaxmem.load_tokenizer(model), key
     )
     lessons = [writer.lesson(texts[:pairs]), writer.lesson(texts[-pairs:])]
     print(f"rate: loss and right of {pairs} written pairs, and of {pairs} others")

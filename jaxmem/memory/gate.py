@@ -87,13 +87,20 @@ def question_views(
     return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, lines)[0]
 
 
-def question_keys(model: Decoder, encoder: Encoder, questions: Tokens) -> Float[Array, "rows key"]:
+def keys_of_views(
+    encoder: Encoder, views: Float[Array, "rows views d"]
+) -> Float[Array, "rows key"]:
     """Of length 1, so that a product of two is the weighted mean of the views' cosines."""
-    views = question_views(model, questions, encoder.token_weights, encoder.mark)
     centred = views - encoder.means
     white = jnp.einsum("rvd,vde->rve", centred, encoder.whitenings, precision="highest")
     shares = jnp.sqrt(jnp.array(VIEW_SHARES, white.dtype))[:, None]
-    return rearrange(unit(white) * shares, "r v e -> r (v e)") * (questions.length > 0)[:, None]
+    return rearrange(unit(white) * shares, "r v e -> r (v e)")
+
+
+def question_keys(model: Decoder, encoder: Encoder, questions: Tokens) -> Float[Array, "rows key"]:
+    """Zeros for an empty question."""
+    views = question_views(model, questions, encoder.token_weights, encoder.mark)
+    return keys_of_views(encoder, views) * (questions.length > 0)[:, None]
 
 
 def fit_encoder(

@@ -109,9 +109,9 @@ class Decoder(nnx.Module):
 
     def readout(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
         """The direction of the last residual stream that each token's logit measures."""
-        return self._look_up(self._head(), ids) * self.norm.gain
+        return self._look_up(self.head_table(), ids) * self.norm.gain
 
-    def _head(self) -> Float[Array, "vocab width"]:
+    def head_table(self) -> Float[Array, "vocab width"]:
         return (self.embedding if self.head is None else self.head)[...]
 
     def _look_up(self, table: Array, ids: Array) -> Array:
@@ -123,7 +123,7 @@ class Decoder(nnx.Module):
         return add_up(at_least_float32(rows))
 
     def _logits(self, product: Callable[[Array, Array], Array], hidden: Array) -> Array:
-        normed, head = self.norm(hidden) * self.config.logit_scale, self._head()
+        normed, head = self.norm(hidden) * self.config.logit_scale, self.head_table()
         if len(head) == self.config.vocab_size:
             return product(normed, head)
         return gather(product(fan_out(normed), head), -1)

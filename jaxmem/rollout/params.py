@@ -26,7 +26,7 @@ from jaxmem.models.decoder import Decoder
 from jaxmem.models.mesh import off_the_mesh
 from jaxmem.models.template import Prompt, Template, compile_prompt
 from jaxmem.models.tokenizer import Tokenizer
-from jaxmem.rollout.agents import Agent, seed_key
+from jaxmem.rollout.agents import Agent, AgentSettings, make_agent, seed_key
 from jaxmem.rollout.composing import TextPrompt
 from jaxmem.rollout.extraction import Extractor
 from jaxmem.rollout.extractors import make_extractor
@@ -85,6 +85,15 @@ def prepare(agent: Agent, model: Decoder, tokenizer: Tokenizer, key: Array) -> P
         return params
     generic = generic_lesson(params.template, params.end, tokenizer)
     return params._replace(rule=off_the_mesh(_rule_params(rule, model, generic, key)))
+
+
+def prepare_writer(
+    settings: AgentSettings, model: Decoder, tokenizer: Tokenizer, key: Array
+) -> Params:
+    """`prepare`, for `weights` with ready pairs, which needs no extractor."""
+    agent = make_agent("weights", settings)
+    writer = replace(agent, reading=replace(agent.reading, extraction=None))
+    return prepare(writer, model, tokenizer, key)
 
 
 def _rule_params(rule: Any, model: Decoder, generic: WriteBatch, key: Array) -> Any:

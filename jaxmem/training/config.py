@@ -23,6 +23,8 @@ class Learn:
     model: float = 0.0
     adapter: float = 0.0
     head: float = 0.0
+    extractor: float = 0.0
+    """For `grpo`: the LoRA that `extraction.adapter` names. θ₀ writes and answers as it is."""
     rule: float = 0.0
     """For each of the rule's `learnable` parameters that has no rate of its own."""
     # Of `sgd`:
@@ -32,6 +34,8 @@ class Learn:
     step_scales: float = 0.0
     # Of `gated`:
     sharpness: float = 0.0
+    key_map: float = 0.0
+    """For the objective `gate` alone."""
     # Of `gated` and `graft`:
     threshold: float = 0.0
     # Of `graft` and `ridge`:
@@ -124,6 +128,8 @@ class Grpo:
     clip: float = 0.2
     kl: float = 0.0
     """The weight of the divergence from the model as it starts."""
+    advantage: Literal["group", "best"] = "group"
+    """`best` is rejection sampling: supervised training on the best rollout of each group."""
     aggregation: Aggregation = "token"
     meta_gradient: Literal["off", "first_order", "exact"] = "off"
     """Whether, and how, the gradient also reaches θ₀ through the writes."""
@@ -154,9 +160,13 @@ class Meta:
     """Learn `sgd`'s subspace in coordinates where the keys of so many answer tokens of the training
     data are white. Raw keys are nearly parallel, and a gradient in them is badly conditioned."""
     whitening_damping: float = 1.0
+    cached: bool = False
+    """For `sgd` on the last `down` alone: run the model once on each pair, and then no layer."""
+    shortlist: int = 1024
+    """With `cached`, training's softmax is over the answers' tokens and so many likely others."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "rows_per_write", "whitening_damping")
+        require_positive(self, "rows_per_write", "whitening_damping", "shortlist")
         require(self.whitening_tokens >= 0, "whitening_tokens must be 0 or more.")
 
 
@@ -164,7 +174,9 @@ class Meta:
 class Training(Settings):
     """An agent's settings, and how to train it."""
 
-    objective: Literal["meta", "sft", "extractor", "reader", "grpo", "ranker", "rubric"] = "meta"
+    objective: Literal["meta", "gate", "sft", "extractor", "reader", "grpo", "ranker", "rubric"] = (
+        "meta"
+    )
     model: Location = field(default=Location(DEFAULT_MODEL))
     """A Hugging Face id, a folder, or `toy` for a small untrained model."""
     start_from: Location = NOWHERE
@@ -204,8 +216,22 @@ class Training(Settings):
             "learn.head is the rate that ranker and rubric need, and is for no other objective.",
         )
         require(
-            self.objective == "meta" or set(self.learn.rates) <= {"model", "adapter", "head"},
+            not self.learn.extractor
+            or (self.objective, len(self.learn.rates), self.grpo.kl) == ("grpo", 1, 0),
+            "learn.extractor is for grpo, with no other rate and no grpo.kl.",
+        )
+        require(
+            self.objective != "gate"
+            or (self.rule == "gated" and set(self.rates) <= {"key_map", "threshold", "sharpness"}),
+            "gate needs rule = gated. Under learn, set only key_map, threshold and sharpness.",
+        )
+        require(
+            self.objective in ("meta", "gate")
+            or set(self.learn.rates) <= {"model", "adapter", "head", "extractor"},
             f"{self.objective} trains θ₀ alone: under learn, set only model or adapter.",
+        )
+        require(
+            self.objective != "gate" or self.model != TOY, "gate needs a checkpoint as its model."
         )
         require(
             not self.has_one_job
@@ -218,6 +244,10 @@ class Training(Settings):
             f"credit.methods is for grpo, and not for {self.objective}.",
         )
         require(
+            self.grpo.advantage == "group" or not self.credit.methods,
+            "credit.methods give their own advantages. Leave grpo.advantage.",
+        )
+        require(
             not self.learn.rule or bool(self.learnable),
             f"learn.rule needs {self.rule} to list its parameters' names in `learnable`.",
         )
@@ -226,6 +256,11 @@ class Training(Settings):
             not self.meta.whitening_tokens
             or (self.rule, self.sgd.subspace, self.sgd.learned) == ("sgd", "random", ""),
             "meta.whitening_tokens needs rule = sgd, sgd.subspace = random and no sgd.learned.",
+        )
+        moves_model = self.learn.model or self.learn.adapter
+        require(
+            not self.meta.cached or (self.rule == "sgd" and not (self.sgd.train_a or moves_model)),
+            "meta.cached needs rule = sgd, with no sgd.train_a, learn.model or learn.adapter.",
         )
         require(
             bool(self.learn.metric_b or self.ridge.learned) or not self.learn.metric_a,

@@ -14,7 +14,7 @@ from etils import epath
 from jaxmem.data.code import code_digest
 from jaxmem.data.endpoint import CONNECTION_KEYS
 from jaxmem.data.files import exclusively, read_json_object, write_text
-from jaxmem.data.hub import local_fingerprint
+from jaxmem.data.hub import local_fingerprint, model_fingerprint
 from jaxmem.errors import InputError, require
 from jaxmem.evaluation.run_folder import require_same_run
 from jaxmem.evaluation.settings import OF_THE_RUN, Settings
@@ -36,6 +36,11 @@ _MAY_CHANGE = (
     *("micro_batch", "episode_batch", "grpo.remat", "checkpoints", *MESH_KEYS),
     *(f"{who}.{key}" for who in ("judge", "user") for key in ("url", *CONNECTION_KEYS)),
 )
+
+
+def fingerprint(config: Training, out: Path) -> str:
+    """Stands for the weights of the model as the run starts."""
+    return model_fingerprint(out / TOY if config.model == TOY else config.model)
 
 
 def checkpoints_folder(out: Path, setting: str) -> epath.Path:
@@ -67,8 +72,8 @@ def _owner(folder: epath.Path) -> str | None:
 def claim(out: Path, config: Training) -> Iterator[str]:
     """Locks `out` for this process, and gives the run's id. A checkpoint must be this run's."""
     settings = identify(config)
-    if config.model != TOY and (fingerprint := local_fingerprint(config.model)):
-        settings["model"] = f"sha256:{fingerprint}"
+    if config.model != TOY and (hashed := local_fingerprint(config.model)):
+        settings["model"] = f"sha256:{hashed}"
     if callable(reward := config.grpo.reward) or ":" in reward:
         settings["grpo.reward.code"] = code_digest(reward if callable(reward) else imported(reward))
     header, path = {"format": FORMAT, "config": settings}, out / HEADER

@@ -22,11 +22,12 @@ from jaxmem.models.checkpoint import load_model
 from jaxmem.models.processes import from_all, in_all, my_share
 from jaxmem.models.sharding import mesh_of
 from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
+from jaxmem.rollout.adapters import save_adapter
 from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.settings import TOY
+from jaxmem.settings import TOY, Location
 from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Reward, Training
 from jaxmem.training.credit.assigning import CreditAssigner, make_assigner, require_fit
@@ -197,6 +198,8 @@ def _examiner(config: Training, base: BaseModel, tokenizer: Tokenizer) -> QuizWr
 def grpo_objective(
     config: Training, base: BaseModel, tokenizer: Tokenizer, splits: Splits, out: Path
 ) -> Objective:
+    if config.learn.extractor:  # no other token depends on it
+        config = replace(config, grpo=replace(config.grpo, tokens=("extraction",)))
     settings, benchmark = config.grpo, find_benchmark(config.data.benchmark)
     config = replace(config, context_spans=config.context_spans or benchmark.context_spans)
     reward = find_reward(config, benchmark, out)
@@ -235,16 +238,34 @@ def grpo_objective(
         in_training, held_out = partial(play, room=room, quiz=quiz), partial(play, room=room)
 
     explorer = sampling_with(agent, Sampler(settings.temperature))
+    trainable: Arrays = {}
+    if config.learn.extractor:
+        trainable["extractor"] = params.extractor and params.extractor.adapter
+        require(
+            bool(trainable["extractor"]),
+            "learn.extractor needs a LoRA to start from. Train one with objective = extractor, "
+            "and name it as extraction.adapter.",
+        )
+        explorer = replace(explorer, answering=agent.answering)  # sampling would only add noise
     frozen = GrpoConstants(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
     assigner = make_assigner(config, benchmark, tokenizer, episodes)
     player = _Player(config, benchmark, reward, tokenizer, frozen, questions, assigner)
 
     def refresh(arrays: Arrays, steps_done: int) -> Arrays:
         every = settings.refresh_every
-        if not (agent.reading.rule and every and steps_done and steps_done % every == 0):
+        due = every and steps_done and steps_done % every == 0
+        if trainable or not (agent.reading.rule and due):
             return {}
         model = _current(frozen, arrays).model
         return {"rule": prepare(agent, model, tokenizer, seed_key(config.seed)).rule}
+
+    def export(arrays: Arrays) -> None:
+        changes = {}
+        if trainable:
+            name = Location("extractor.safetensors")
+            save_adapter(out / name, "extractor", jax.device_get(arrays["extractor"]), base.model)
+            changes["extraction"] = replace(config.extraction, adapter=name)
+        write_settings(out, config, changes)
 
     return Objective(
         frozen,
@@ -252,8 +273,8 @@ def grpo_objective(
         measure=partial(measure, explorer, settings),
         assess=partial(player.assess, agent, held_out),
         headline="reward",
-        trainable={},
+        trainable=trainable,
         kept={"rule": params.rule},
         refresh=refresh,
-        export=lambda arrays: write_settings(out, config, {}),
+        export=export,
     )

@@ -25,7 +25,12 @@ from jaxmem.training.config import Grpo
 from jaxmem.training.credit.base import Credit
 from jaxmem.training.credit.layout import by_kind
 from jaxmem.training.objective import Arrays, Metrics
-from jaxmem.training.policy_gradient import group_advantages, token_sums, token_weights
+from jaxmem.training.policy_gradient import (
+    best_of_group,
+    group_advantages,
+    token_sums,
+    token_weights,
+)
 
 
 class GrpoConstants(NamedTuple):
@@ -36,7 +41,10 @@ class GrpoConstants(NamedTuple):
     """The prompts. The model and the rule's parameters come from the arrays."""
 
     def current(self, arrays: Arrays) -> Params:
-        return self.params._replace(model=self.base.current(arrays), rule=arrays["rule"])
+        params = self.params._replace(model=self.base.current(arrays), rule=arrays["rule"])
+        if params.extractor and "extractor" in arrays:
+            return params._replace(extractor=params.extractor._replace(adapter=arrays["extractor"]))
+        return params
 
 
 class Rollout(NamedTuple):
@@ -96,7 +104,10 @@ def as_rollouts(
         teaches: whether each rollout's group has any credit, if that is not plain GRPO's.
     """
     advantages = group_advantages(rewards)
-    if teaches is None:
+    if settings.advantage == "best":
+        advantages = best_of_group(rewards) * rewards.shape[1]  # the loss is a mean over all
+        teaches = advantages.reshape(-1) > 0
+    elif teaches is None:
         teaches = jnp.repeat(advantages.any(1), rewards.shape[1])
     # Without a KL term, a tied group has no gradient. It is emptied, and so its replay is skipped.
     kept = teaches | ~teaches.any() | bool(settings.kl)

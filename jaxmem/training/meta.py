@@ -11,22 +11,31 @@ from jax.experimental.multihost_utils import broadcast_one_to_all
 from jaxtyping import Array
 
 from jaxmem.data.examples import Example
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require
 from jaxmem.memory.calibration import calibrate, whitening
 from jaxmem.memory.chain import quiz, write_all
+from jaxmem.memory.factorisations import dot
 from jaxmem.memory.learned import load_like, save_params
 from jaxmem.memory.rows import Pairs, encode_pairs, make_lesson
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.mesh import off_the_mesh
 from jaxmem.models.sharding import mesh_of
 from jaxmem.models.tokenizer import Tokenizer
-from jaxmem.rollout.agents import make_agent, rule_key
-from jaxmem.rollout.params import Params, prepare
+from jaxmem.rollout.agents import rule_key
+from jaxmem.rollout.params import Params, prepare_writer
 from jaxmem.settings import Location
 from jaxmem.tokens import Tokens
 from jaxmem.training.base import BaseModel
+from jaxmem.training.cached_tasks import (
+    CachedTask,
+    CachedTasks,
+    TokenTable,
+    measure_cached,
+    with_shortlist,
+)
 from jaxmem.training.config import Training
-from jaxmem.training.folder import write_settings
+from jaxmem.training.folder import fingerprint, write_settings
 from jaxmem.training.objective import Arrays, Metrics, Objective, supervised
 from jaxmem.training.splits import Splits
 
@@ -73,6 +82,8 @@ class MetaConstants(NamedTuple):
     """With the rule's parameters as they start."""
     basis: dict[Site, Array]
     """If there is one, the subspace moves by basis · offset."""
+    table: TokenTable | None = None
+    """With `meta.cached`."""
 
 
 def moved(rule: Any, frozen: MetaConstants, offsets: Arrays) -> Any:
@@ -90,20 +101,29 @@ def moved(rule: Any, frozen: MetaConstants, offsets: Arrays) -> Any:
     return start._replace(**{name: move(name, offsets[name]) for name in names}) if names else start
 
 
+def _key_moments(
+    config: Training,
+    params: Params,
+    tokenizer: Tokenizer,
+    examples: Sequence[Example],
+    cache: CachedTasks | None,
+) -> dict[Site, Array]:
+    """The mean of k kᵀ over the first answer tokens that are taught."""
+    tokens, sites = config.meta.whitening_tokens, list(params.rule.subspace)
+    if cache:
+        keys = cache.taught_keys(examples)[:tokens]
+        return {sites[0]: dot(keys.T, keys) / len(keys)}
+    pairs = [(p["question"], p["answer"]) for e in examples for p in e["taught"]][:tokens]
+    lesson = make_lesson(params.template, params.end, encode_pairs(tokenizer, pairs))
+    return off_the_mesh(calibrate(params.model, sites, lesson, tokens, prompt_weight=0).moments)
+
+
 def _starting_point(
-    config: Training, base: BaseModel, tokenizer: Tokenizer, examples: Sequence[Example], path: Path
+    config: Training, base: BaseModel, params: Params, moments: dict[Site, Array], path: Path
 ) -> MetaConstants:
-    model = base.model
-    agent, rule, basis = make_agent("weights", config), config.write_rule, {}
-    writer = replace(agent, reading=replace(agent.reading, extraction=None))
-    params = prepare(writer, model, tokenizer, jax.random.key(config.seed))
-    start, head = params.rule, params.template.head
-    if tokens := config.meta.whitening_tokens:
-        pairs = [(p["question"], p["answer"]) for e in examples for p in e["taught"]][:tokens]
-        lesson = make_lesson(params.template, params.end, encode_pairs(tokenizer, pairs))
-        measured = calibrate(model, list(start.subspace), lesson, tokens, prompt_weight=0)
-        moments = off_the_mesh(measured.moments)
-        basis = {site: whitening(c, config.meta.whitening_damping) for site, c in moments.items()}
+    model, rule, start, head = base.model, config.write_rule, params.rule, params.template.head
+    basis = {site: whitening(c, config.meta.whitening_damping) for site, c in moments.items()}
+    if basis:
         start = start._replace(subspace=jax.tree.map(jnp.matmul, basis, start.subspace))
     # A checkpoint holds offsets from the start, and another machine's SVD may flip its signs.
     if not path.exists():
@@ -113,7 +133,12 @@ def _starting_point(
 
 
 def meta_objective(
-    config: Training, base: BaseModel, tokenizer: Tokenizer, splits: Splits, out: Path
+    config: Training,
+    base: BaseModel,
+    tokenizer: Tokenizer,
+    splits: Splits,
+    out: Path,
+    report: Report = silent,
 ) -> Objective:
     rule: Any = config.write_rule
     trained = [name for name in config.rates if name not in ("model", "adapter")]
@@ -127,13 +152,23 @@ def meta_objective(
         hasattr(rule, "learned") or not trained,
         f'To be trained, {config.rule} needs the field `learned: str = ""`, for its result.',
     )
-    frozen = _starting_point(config, base, tokenizer, splits["train"], out / "start.safetensors")
-    params = frozen.params
+    params = prepare_writer(config, base.model, tokenizer, jax.random.key(config.seed))
     for name in trained:
         require(
             name in getattr(params.rule, "_fields", ()),
             f"{config.rule}.prepare must return a NamedTuple with the field {name}, to train that.",
         )
+    examples, cache, moments = [e for split in splits.values() for e in split], None, {}
+    if config.meta.cached:
+        cache = CachedTasks(config, params, tokenizer, examples, fingerprint(config, out), report)
+    if config.meta.whitening_tokens:
+        moments = _key_moments(config, params, tokenizer, splits["train"], cache)
+    frozen = _starting_point(config, base, params, moments, out / "start.safetensors")
+
+    def from_cache(arrays: Arrays, frozen: MetaConstants, task: CachedTask, key: Array) -> Metrics:
+        assert frozen.table is not None
+        rule_params = moved(rule, frozen, arrays)
+        return measure_cached(config, frozen.base.model, rule_params, frozen.table, task)
 
     def measure(arrays: Arrays, frozen: MetaConstants, task: MetaTask, key: Array) -> Metrics:
         model, template = frozen.base.current(arrays), frozen.params.template
@@ -160,6 +195,11 @@ def meta_objective(
         write_settings(out, config, changes)
 
     trainable = {name: jax.tree.map(jnp.zeros_like, getattr(params.rule, name)) for name in trained}
-    encode = TaskEncoder(tokenizer, [example for split in splits.values() for example in split])
-    objective = supervised(frozen, encode, measure, mesh_of(base.model))
+    mesh = mesh_of(base.model)
+    if cache:  # held-out scores are over the whole vocabulary
+        whole = supervised(frozen._replace(table=cache.table), cache, from_cache, mesh)
+        table = with_shortlist(base.model, cache.table, config.meta.shortlist)
+        objective = whole._replace(frozen=frozen._replace(table=table))
+    else:
+        objective = supervised(frozen, TaskEncoder(tokenizer, examples), measure, mesh)
     return objective._replace(trainable=trainable, export=export)

@@ -22,6 +22,12 @@ def group_advantages(
     return jnp.nan_to_num((rewards - jnp.nanmean(rewards, -1, keepdims=True)) / (spread + 1e-6))
 
 
+def best_of_group(rewards: Float[Array, "*groups group"]) -> Float[Array, "*groups group"]:
+    """1 for a group's first best rollout, unless all are tied, and 0 for the others."""
+    advantages = group_advantages(rewards)
+    return jax.nn.one_hot(advantages.argmax(-1), rewards.shape[-1]) * (advantages > 0)
+
+
 def token_weights(counts: Int[Array, "rollouts"], how: Aggregation) -> Float[Array, "rollouts"]:
     """What each token of a rollout weighs, in a loss that is a mean over the rollouts."""
     lengths = {"token": counts.mean(), "sequence": counts, "sum": jnp.ones(())}[how]

@@ -23,6 +23,7 @@ from jaxmem.settings import override
 from jaxmem.training.config import Training
 from jaxmem.training.dialogues import rated_turns, speakers_turns, users_turns
 from jaxmem.training.extractor import extractor_lines
+from jaxmem.training.gate import gate_examples
 from jaxmem.training.reader import reader_lines
 from jaxmem.users.chronos_data import training_turns
 
@@ -44,6 +45,9 @@ def load_examples(config: Training) -> Splits:
     splits = {
         name: _read(config, Path(path))[: limits[name]] for name, path in files.items() if path
     }
+    if config.objective == "gate" and len(splits) == 2:  # one may be a file in the other's folder
+        splits["train"] = [x for x in splits["train"] if x not in splits["held_out"]]
+        require(bool(splits["train"]), "Every training passage is also held out. Split them apart.")
     if "train" in splits:
         return splits
     require(
@@ -62,6 +66,8 @@ def load_examples(config: Training) -> Splits:
 def _read(config: Training, path: Path) -> list[Any]:
     if lines_of := {"extractor": extractor_lines, "reader": reader_lines}.get(config.objective):
         return lines_of(path, config)
+    if config.objective == "gate":
+        return gate_examples(path)
     data, readers = (
         config.data,
         {"meta": read_quizzes, "ranker": read_rankings, "rubric": rated_turns},

@@ -1,5 +1,6 @@
 """`train`: runs an objective, and writes metrics, checkpoints and the trained parameters."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -28,17 +29,20 @@ from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
 from jaxmem.training.extractor import extractor_objective
 from jaxmem.training.folder import HEADER, checkpoints_folder, claim, require_reach
+from jaxmem.training.gate import gate_objective
 from jaxmem.training.grpo import grpo_objective
 from jaxmem.training.logs import wandb_run
 from jaxmem.training.loop import TrainingRun, optimise
 from jaxmem.training.meta import meta_objective
+from jaxmem.training.objective import Objective
 from jaxmem.training.reader import reader_objective
 from jaxmem.training.scoring import scorer_objective
 from jaxmem.training.sft import sft_objective
 from jaxmem.training.splits import Splits, load_examples, texts_of
 
-_OBJECTIVES = {
+_OBJECTIVES: dict[str, Callable[..., Objective]] = {
     "meta": meta_objective,
+    "gate": gate_objective,
     "sft": sft_objective,
     "extractor": extractor_objective,
     "reader": reader_objective,
@@ -90,7 +94,10 @@ def train(
             master = load_model(source, config.dtype, mesh=local(mesh))
         report("preparing", 0, 1)
         base, tokenizer = placed(make_base(config, master), local(mesh)), load_tokenizer(source)
-        objective = _OBJECTIVES[config.objective](config, base, tokenizer, splits, folder)
+        caching = {"report": report} if config.objective in ("meta", "gate") else {}
+        objective = _OBJECTIVES[config.objective](
+            config, base, tokenizer, splits, folder, **caching
+        )
         trainable, kept = starting_arrays(config, master, key)
         objective = objective._replace(
             trainable=trainable | objective.trainable, kept=objective.kept | kept

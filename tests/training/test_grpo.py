@@ -200,3 +200,42 @@ def test_recall_keeps_its_report_split_and_its_held_out_seed_apart(grpo):
 def test_a_mistake_is_named_before_any_work(grpo, tmp_path, change, cause):
     with pytest.raises(jaxmem.InputError, match=cause):
         jaxmem.train(grpo("learn.model=1e-3", change), tmp_path / "run")
+
+
+def test_rejection_sampling_trains_on_each_groups_best_rollout_alone():
+    rewards = jnp.array([[0.2, 0.9, 0.9], [0.5, 0.5, 0.5], [jnp.nan, 0.0, 0.1]])
+    settings = jaxmem.override(jaxmem.Training(), ["grpo.advantage=best"]).grpo
+    rollouts = as_rollouts(settings, jnp.ones(9), rewards, jnp.ones(9))
+    assert rollouts.trajectory.tolist() == [0, 1, 0, 0, 0, 0, 0, 0, 1]
+    assert rollouts.advantage.tolist() == [0, 3, 0, 0, 0, 0, 0, 0, 3]
+
+
+@pytest.mark.slow
+def test_a_reward_trains_the_extractor_and_leaves_the_model(checkpoint, tmp_path):
+    """It starts out copying either name, and is rewarded for the one that is asked about."""
+    (corpus := tmp_path / "corpus.txt").write_text("Al: Bo, Cy\n- Who? Bo\nAl: Bo, Cy\n- Who? Cy\n")
+    (asked := tmp_path / "asked.txt").write_text("Al: Bo, Cy\n- Who? Cy\n")
+    common = [f"model={checkpoint}", "batch=1"]
+    changes = ["objective=extractor", f"data.train={corpus}", "steps=100", "learn.adapter=0.02"]
+    jaxmem.train(jaxmem.override(jaxmem.Training(), common + changes), tmp_path / "start")
+    common += [s for s in tiny.SETTINGS if not s.startswith(("prompts.extract", "extraction"))]
+    common += ["objective=grpo", "data.benchmark=passages", f"data.train={asked}", "steps=12"]
+    common += ["learn.extractor=2e-3", "extraction.pairs=1", "extraction.tokens=16", "grpo.group=8"]
+    with pytest.raises(jaxmem.InputError, match="needs a LoRA to start from"):
+        jaxmem.train(jaxmem.override(jaxmem.Training(), common), tmp_path / "none")
+    common += [f"extraction.adapter={tmp_path / 'start/extractor.safetensors'}"]
+    jaxmem.train(jaxmem.override(jaxmem.Training(), common), out := tmp_path / "run")
+    rewards = [line["reward"] for line in lines(out / "metrics.jsonl")]
+    assert np.mean(rewards[:2]) < 0.8 < np.mean(rewards[-3:])
+    assert not (out / "model").exists()
+    settings = jaxmem.override(jaxmem.Settings(), [], out / "settings.toml")
+    assert settings.extraction.adapter == str(out / "extractor.safetensors")
+    results = jaxmem.evaluate(
+        "passages",
+        tmp_path / "eval",
+        data=asked,
+        model=checkpoint,
+        agents=["weights"],
+        settings=settings,
+    )
+    assert results["agents"]["weights"]["f1"] == 100

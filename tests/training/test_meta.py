@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -7,9 +8,13 @@ import numpy as np
 import pytest
 
 import jaxmem
+from jaxmem.batching import take
 from jaxmem.cli.main import main
 from jaxmem.data.examples import recall_quiz
 from jaxmem.data.recall import Recall
+from jaxmem.training.base import make_base
+from jaxmem.training.meta import meta_objective
+from jaxmem.training.splits import load_examples
 from tests import tiny
 from tests.memory.oracles import FACTS
 
@@ -96,3 +101,55 @@ def test_a_rule_and_the_model_train_together_on_a_users_file(checkpoint, tmp_pat
     before, after = (line["loss"] for line in result["held_out"])
     settings = jaxmem.override(jaxmem.Settings(), [], out / "settings.toml")
     assert before > after == pytest.approx(held_out_loss(out / "model", settings, examples), 1e-3)
+
+
+@pytest.fixture
+def cached(checkpoint, tmp_path):
+    """Two writes of two batches, the last of which is padding."""
+    pairs = [{"question": question, "answer": answer} for question, answer in FACTS]
+    examples = [{"taught": pairs, "asked": pairs[1:5]}, {"taught": pairs[:3]}]
+    (path := tmp_path / "quizzes.json").write_text(json.dumps(examples))
+    changes = [f"model={checkpoint}", f"data.train={path}", f"data.held_out={path}", "rule=sgd"]
+    changes += ["sgd.layers=[-1]", "sgd.projections=['down']", "sgd.batch=2", "sgd.epochs=2"]
+    changes += ["sgd.learning_rate=0.3", "meta.rows_per_write=4", "meta.cached=true", "batch=2"]
+    changes += [f"learn.{name}=0.01" for name in ("subspace", "learning_rate", "initial_b")]
+    return lambda *more: jaxmem.override(jaxmem.Training(), [*tiny.SETTINGS, *changes, *more])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["exact", "truncated", "first_order"])
+def test_cached_activations_give_the_values_and_gradients_of_the_whole_model(
+    cached, model, tokenizer, tmp_path, mode
+):
+    results = []
+    for setting in ("meta.cached=true", "meta.cached=false"):
+        config = cached(f"meta.unrolling.mode={mode}", setting)
+        splits = load_examples(config)
+        objective = meta_objective(config, make_base(config, model), tokenizer, splits, tmp_path)
+        task = take(objective.draw({}, splits["train"], KEY).batch, 0)
+
+        def loss(arrays, frozen, task, measure=objective.measure):
+            metrics = measure(arrays, frozen, task, KEY)
+            return metrics["loss"], metrics["recall"]
+
+        gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))
+        results.append(gradient(objective.trainable, objective.frozen, task))
+    assert all(np.abs(x).max() > 1e-4 for x in jax.tree.leaves(results[1][1]["subspace"]))
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=2e-3, atol=2e-5), *results)
+
+
+@pytest.mark.slow
+def test_a_shortlist_trains_a_rule_and_a_second_run_reads_the_cache(cached, tmp_path, monkeypatch):
+    config = cached("meta.shortlist=4", "meta.rows_per_write=16", "steps=10")
+    before, after = jaxmem.train(config, tmp_path / "run")["held_out"]
+    settings = jaxmem.override(jaxmem.Settings(), [], tmp_path / "run/settings.toml")
+    loss = held_out_loss(config.model, settings, load_examples(config)["held_out"])
+    assert before["loss"] > after["loss"] == pytest.approx(loss, 1e-3)
+    monkeypatch.setattr("jaxmem.training.cached_tasks.activations", None)
+    assert jaxmem.train(config, tmp_path / "again")["held_out"][-1]["loss"] == after["loss"]
+
+
+def test_cached_activations_are_refused_where_they_would_go_stale(cached, tmp_path):
+    for change in ("rule=ridge", "learn.model=1e-3", "sgd.train_a=true", "sgd.layers=[-2]"):
+        with pytest.raises(jaxmem.InputError, match=r"meta\.cached needs"):
+            jaxmem.train(cached(change), tmp_path / "run")
