@@ -14,7 +14,7 @@ BenchmarkName = Annotated[
     tyro.conf.arg(
         metavar="BENCHMARK",
         help="locomo, longmemeval, search, clbench, squad, recall, zsre, personal, gsm8k, "
-        "eibench, chronos, outbound, episodes (your own file), or module:factory.",
+        "passages, eibench, chronos, outbound, episodes (your own file), or module:factory.",
     ),
 ]
 

@@ -96,7 +96,7 @@ class CachedTasks:
         self._places, self._config = dict(zip(pairs, places, strict=True)), config
         owners = jnp.asarray(np.repeat(np.arange(len(pairs)), lengths))
         head = model.head_table().astype(model.memory_dtype)
-        self.table = TokenTable(jax.device_put(Activations(**table)), owners, head)
+        self.table = TokenTable(Activations(**jax.device_put(table)), owners, head)
         self._largest = take(stack_padded(list(map(self._task, examples))), 0)
 
     def places(self, pairs: Sequence[Pair]) -> np.ndarray:

@@ -8,7 +8,6 @@ The gradient is exact, through the written keys as through the asked ones, and n
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from jaxmem.batching import stack_padded, take
 from jaxmem.data.files import digest, text_files
 from jaxmem.data.passages import CorpusPassage, read_passages
 from jaxmem.data.progress import Report, silent
+from jaxmem.envs.spans import Span, contexts_of
 from jaxmem.errors import require
 from jaxmem.memory.bank import Bank, Entries, Slots, bags, key_scores, question_hashes
 from jaxmem.memory.factorisations import dot
@@ -90,9 +90,8 @@ def _task(
         return {"views": np.asarray(views)[: len(some)]}
 
     texts, slots = zip(*_questions(example), strict=True)
-    ids = (tokenizer.encode(passage.text) for passage in example)
-    so_far = accumulate(ids, lambda old, new: (old + new)[-CONTEXT:], initial=[])
-    contexts = [c for c, x in zip(list(so_far)[1:], example, strict=True) for _ in x.facts]
+    so_far = contexts_of(Span(tokenizer.encode(passage.text), "", ()) for passage in example)
+    contexts = [c for c, passage in zip(so_far, example, strict=True) for _ in passage.facts]
     task = GateTask(
         Tokens.batch([tokenizer.encode(text) for text in texts]),
         cached_activations(compute, texts, about, silent)["views"],  # type: ignore[arg-type]
