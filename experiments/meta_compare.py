@@ -31,6 +31,7 @@ from jaxmem.memory.calibration import whitening
 from jaxmem.memory.sgd import SgdParams
 from jaxmem.rollout.params import prepare_writer
 from jaxmem.training.cached_tasks import CachedTasks, measure_cached, with_shortlist
+from jaxmem.training.config import Meta
 from jaxmem.training.folder import fingerprint
 from jaxmem.training.splits import load_examples
 
@@ -99,8 +100,8 @@ def main(
             jaxmem.train(configs[name], folders[name], report=within(name, report))
         model, tokenizer = jaxmem.load_model(training.model), jaxmem.load_tokenizer(training.model)
 
-        def prepared(**changes: Any) -> Any:
-            settings = replace(training, sgd=replace(training.sgd, **changes))
+        def prepared(config: jaxmem.Training = training, **changes: Any) -> Any:
+            settings = replace(config, sgd=replace(config.sgd, **changes), meta=Meta())
             return prepare_writer(settings, model, tokenizer, KEY)
 
         examples, writer = [*splits["train"], *splits["held_out"], *test], prepared()
@@ -125,7 +126,10 @@ def main(
     rules = {
         "the paper's SVD start": tuned(prepared(subspace="svd").rule, 0.002)[1],
         (start := f"whitened, with a damping of {damping}"): whitened[damping][1],
-    } | {name: prepared(learned=x / "rule.safetensors").rule for name, x in folders.items()}
+    } | {
+        name: prepared(configs[name], learned=x / "rule.safetensors").rule
+        for name, x in folders.items()
+    }
 
     kinds = {
         "as_written": [x | {"asked": x["taught"]} for x in test],

@@ -64,7 +64,7 @@ def main(data: Path, reworded: Path, run: Path = Path("runs/gate")) -> None:
         jaxmem.train(recipe, run, report=report)
         model = jaxmem.load_model(recipe.model, "bfloat16")
         tokenizer = jaxmem.load_tokenizer(recipe.model)
-        settings = jaxmem.Settings()
+        settings = jaxmem.override(jaxmem.Settings(), ["gated.learned="])
         agent = jaxmem.TextAgent.create(
             jaxmem.make_agent("weights", settings), model, tokenizer, KEY
         )

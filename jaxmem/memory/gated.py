@@ -7,7 +7,7 @@ another, nor on the order of the writes.
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxmem.batching import run_if, take
 from jaxmem.data.arrays import load_arrays
-from jaxmem.data.bundled import GATE
+from jaxmem.data.bundled import GATE, LEARNED_GATE
 from jaxmem.errors import require, require_positive
 from jaxmem.memory.bank import BAG, LONGEST_ANSWER, Bank, Entries, Slots, add, bags, question_hashes
 from jaxmem.memory.calibration import token_statistics
 from jaxmem.memory.factorisations import dot
 from jaxmem.memory.gate import NEAREST, VIEW_SHARES, Encoder, fit_encoder, question_keys
-from jaxmem.memory.learned import load_params
+from jaxmem.memory.learned import load_params, names_file
 from jaxmem.memory.rows import Batch, WriteBatch, pack_rows
 from jaxmem.memory.rule import MemoryState, WriteStats
 from jaxmem.memory.unrolling import Unrolling
@@ -30,10 +30,11 @@ from jaxmem.models.decoder import Decoder
 from jaxmem.models.forward import forward, run_layers
 from jaxmem.models.signature import is_for
 from jaxmem.models.slots import token_keys, unit
-from jaxmem.settings import NOWHERE, Location
+from jaxmem.settings import AUTO, Location
 
 _LINE = 192  # tokens that go through the model at once
 _TOKENS_PER_SLOT = 8
+_OF_THE_GATE = ("threshold", "sharpness", "overlap")
 
 
 class GatedParams(NamedTuple):
@@ -110,8 +111,9 @@ class Gated:
     """γ: how much the cosine ignores the directions in which wordings of one question differ."""
     damping: float = 0.3
     calibration_questions: int = 8192
-    learned: Location = NOWHERE
-    """Parameters from `jaxmem train`, in place of a calibration and the settings that it uses."""
+    learned: Location = AUTO
+    """Parameters from `jaxmem train`, in place of a calibration and the settings that it uses.
+    `auto` is the bundled gate, for its own model, while the gate's settings are as here."""
 
     learnable: ClassVar = ("threshold", "sharpness", "step_size")
     positive: ClassVar = learnable
@@ -140,17 +142,20 @@ class Gated:
         return fit_encoder(model, questions, rows.sources, self.rewording, self.damping, dtype)
 
     def prepare(self, model: Decoder, generic: WriteBatch, key: Array) -> GatedParams:
-        if self.learned:
+        if names_file(self):
             return load_params(Path(self.learned), GatedParams, self, model, generic.prefix)
-        dtype, fitted = model.memory_dtype, ("rewording", "damping", "calibration_questions")
-        if all(getattr(self, n) == getattr(Gated, n) for n in fitted) and is_for(GATE, model):
-            stored, _ = load_arrays(GATE)
-            encoder = Encoder(*(jnp.asarray(stored[name], dtype) for name in Encoder._fields))
+
+        def as_usual(*names: str) -> bool:
+            return all(getattr(self, name) == getattr(Gated, name) for name in names)
+
+        arrays: dict[str, Any] = {name: getattr(self, name) for name in _OF_THE_GATE}
+        if as_usual("rewording", "damping", "calibration_questions") and is_for(GATE, model):
+            arrays |= load_arrays(GATE)[0]
+            arrays |= load_arrays(LEARNED_GATE)[0] if as_usual("learned", *_OF_THE_GATE) else {}
         else:
-            encoder = self.calibrate(model, generic)
-        settings = self.threshold, self.sharpness, self.overlap, self.step
-        scalars = (jnp.asarray(x, dtype) for x in settings)
-        return GatedParams(*encoder, token_statistics(model)[1], *scalars)
+            arrays |= self.calibrate(model, generic)._asdict()
+        arrays |= {"token_metric": token_statistics(model)[1], "step_size": self.step}
+        return GatedParams(**{k: jnp.asarray(x, model.memory_dtype) for k, x in arrays.items()})
 
     def init(self, model: Decoder, params: GatedParams) -> MemoryState:
         width, dtype = model.config.width, model.memory_dtype

@@ -16,11 +16,16 @@ from jaxmem.data.arrays import by_path, load_arrays, save_arrays
 from jaxmem.errors import InputError, require
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Site
-from jaxmem.settings import flatten
+from jaxmem.settings import AUTO, flatten
 from jaxmem.tokens import Tokens
 
 FORMAT = 1
 P = TypeVar("P")
+
+
+def names_file(rule: Any) -> bool:
+    """Whether its parameters are those of a `learned` file of the user's."""
+    return getattr(rule, "learned", "") not in ("", AUTO)
 
 
 def _settings(rule: Any, kind: str) -> dict[str, Any]:
@@ -50,7 +55,7 @@ def _load(path: Path, rule: Any, model: Decoder, prefix: Tokens) -> dict[str, An
     require("jaxmem" in metadata, f"{path} is not a rule.safetensors that `jaxmem train` wrote.")
     stored, wanted = json.loads(metadata["jaxmem"]), _description(rule, model, prefix)
     _check(path, stored, wanted)
-    if getattr(rule, "learned", ""):
+    if names_file(rule):
         _require_effect(path, rule, stored.get("superseded"), wanted["superseded"])
     return tensors
 

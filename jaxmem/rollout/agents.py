@@ -14,6 +14,7 @@ from jaxmem.envs.stream import Stream, StreamShape
 from jaxmem.errors import require, require_positive, unknown
 from jaxmem.memory.gated import Gated
 from jaxmem.memory.graft import Graft
+from jaxmem.memory.learned import names_file
 from jaxmem.memory.ridge import Ridge
 from jaxmem.memory.rule import WriteRule
 from jaxmem.memory.sgd import Sgd
@@ -250,7 +251,7 @@ def check_rules(agents: Sequence[Agent], settings: AgentSettings) -> None:
     for name in RULES:
         rule = getattr(settings, name)
         require(
-            not (rules and rule.learned) or rule in rules,
+            not (rules and names_file(rule)) or rule in rules,
             f"No chosen agent would use {name}.learned. Run weights or hybrid with rule={name}.",
         )
         if chosen and rule not in rules and rule != type(rule)():

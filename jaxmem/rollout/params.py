@@ -17,7 +17,7 @@ from jaxmem.data.generic import generic_pairs
 from jaxmem.errors import InputError, require
 from jaxmem.memory.gated import Gated, GatedParams
 from jaxmem.memory.graft import Graft, GraftParams
-from jaxmem.memory.learned import load_like, load_params, save_params
+from jaxmem.memory.learned import load_like, load_params, names_file, save_params
 from jaxmem.memory.ridge import Ridge, RidgeParams
 from jaxmem.memory.rows import WriteBatch, encode_pairs, make_lesson
 from jaxmem.memory.sgd import Sgd, SgdParams
@@ -98,7 +98,7 @@ def prepare_writer(
 
 def _rule_params(rule: Any, model: Decoder, generic: WriteBatch, key: Array) -> Any:
     """Our rules load their own `learned` file. A user's only has to name it."""
-    if type(rule) in _OURS or not getattr(rule, "learned", ""):
+    if type(rule) in _OURS or not names_file(rule):
         return rule.prepare(model, generic, key)
     like = replace(rule, learned="").prepare(model, generic, key)
     return load_like(Path(rule.learned), like, rule, model, generic.prefix)
@@ -155,7 +155,7 @@ def prepare_once(
 ) -> Params:
     """`prepare`, through the cache. `fingerprint` stands for the model's weights."""
     rule, key = agent.reading.rule, seed_key(seed)
-    if not isinstance(rule, Gated | Graft | Ridge | Sgd) or type(rule) not in _OURS or rule.learned:
+    if type(rule) not in _OURS or names_file(rule):
         return prepare(agent, model, tokenizer, key)
     params = _without_rule(agent, model, tokenizer)
     # The gate is calibrated on bare questions, so one calibration serves every prompt and seed.

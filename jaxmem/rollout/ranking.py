@@ -15,7 +15,7 @@ from jaxmem.data.retrieval import Ranker, scores_of
 from jaxmem.data.terms import query_terms, terms
 
 BEFORE, DELTA, SPEAKER, FEEDBACK = 0.5, 2.0, 3.0, 0.25
-NEAR = 0.25  # the score from Δ at which a line that shares no word may be shown
+NEAR = 0.75  # the score from Δ, as a share of θ, at which a line that shares no word may be shown
 _FOLLOW_UPS = 2  # lines that may be shown for their likeness to the best alone
 
 

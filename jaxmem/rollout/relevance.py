@@ -42,7 +42,7 @@ def gate_scores(
     notes: Sequence[Note],
     questions: Sequence[str],
 ) -> np.ndarray:
-    """[questions, notes]: the score of the slot that has each note's question, or 0 with none."""
+    """[questions, notes]: the score of the slot with each note's question, over θ, or 0."""
     written = as_gate_input(tokenizer, [note.question for note in notes], bucket(len(notes), 256))
     held = {tuple(x): n for n, x in enumerate(bank.slots.question_hashes.tolist()) if any(x)}
     hashes = _question_hashes(bank.encoder, written).tolist()[: len(notes)]
@@ -51,7 +51,8 @@ def gate_scores(
     starts, score = range(0, len(questions), size), partial(_on_mesh, mesh) if mesh else slot_scores
     batches = (as_gate_input(tokenizer, questions[n : n + size], size) for n in starts)
     scores = [np.zeros((0, len(bank.slots.keys))), *(score(model, bank, x) for x in batches)]
-    return np.concatenate(scores)[: len(questions), slots].clip(0) * (slots >= 0)
+    of_notes = np.concatenate(scores)[: len(questions), slots].clip(0) * (slots >= 0)
+    return of_notes / float(bank.threshold)
 
 
 def recall_scores(notes: Sequence[Note], answers: Sequence[str]) -> np.ndarray:

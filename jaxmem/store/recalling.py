@@ -93,10 +93,9 @@ class Excerpt:
         return [asking.content, *filter(None, [other_person(asking.content, owner)])]
 
     def note_scores(self, of_slots: np.ndarray) -> np.ndarray:
-        """For each note, the score of the slot that has its question, or 0 with none."""
-        named = {
-            slot_name(x.pair[0]): score for x, score in zip(self.slots, of_slots, strict=False)
-        }
+        """For each note, the score of the slot that has its question, over θ, or 0 with none."""
+        scores = of_slots / float(self.bank.threshold)
+        named = {slot_name(x.pair[0]): score for x, score in zip(self.slots, scores, strict=False)}
         return np.array([named.get(slot_name(x.question), 0) for x in self.index.all_notes]).clip(0)
 
     def opened_by(self, of_slots: np.ndarray) -> Delta:

@@ -32,7 +32,7 @@ def test_delta_finds_a_turn_with_no_shared_word_and_its_pair_stands_beside_it(to
     notes = [Note("How many hives?", "Nine", 0, "", 0), Note("What colour?", "red", 2, "", 2)]
     find = finder("hybrid", tokenizer, turns, notes)
     assert find("Count my colonies.") == []
-    assert find("Count my colonies.", np.array([0.4, 0.1])) == [
+    assert find("Count my colonies.", np.array([1.2, 0.3])) == [
         "Nine hives now.\n",
         "How many hives? Nine\n",
     ]
@@ -57,7 +57,7 @@ def test_each_note_gets_the_score_of_its_own_slot(model, tokenizer, settings):
     scores = gate_scores(model, tokenizer, bank, notes, asked)
     assert scores.argmax(1).tolist() == [1, 0] and not scores[:, 2].any()
     opened = open_gate(model, bank, as_gate_input(tokenizer, asked, 2))
-    np.testing.assert_allclose(scores.max(1), opened.nearest, rtol=1e-5)
+    np.testing.assert_allclose(scores.max(1), opened.nearest / bank.threshold, rtol=1e-5)
 
 
 def test_a_related_word_is_found_and_counts_for_less_than_the_word_itself(tokenizer):

@@ -6,8 +6,10 @@ import pytest
 
 import jaxmem
 from jaxmem import Turn
+from jaxmem.data.hub import DEFAULT_MODEL
 from jaxmem.rollout.evidence import EvidenceIndex
 from jaxmem.rollout.notes import Note
+from jaxmem.rollout.params import prepare_writer
 from jaxmem.rollout.relevance import recall_scores
 from jaxmem.sampling.constraints import StopAt
 from tests.helpers import assert_close
@@ -196,6 +198,19 @@ def test_the_demo_answers_most_questions_from_delta_alone():
     demo = jaxmem.run_demo()
     assert sum(demo.right(demo.before)) == 0, demo.before
     assert sum(demo.right(demo.after)) > len(demo.after) / 2, demo.after
+
+
+@pytest.mark.real_model
+def test_the_default_model_has_the_learned_gate_unless_a_setting_of_the_gate_is_changed():
+    model, tokenizer = jaxmem.load_model(DEFAULT_MODEL), jaxmem.load_tokenizer(DEFAULT_MODEL)
+    learned, calibrated, stricter = (
+        prepare_writer(jaxmem.override(jaxmem.Settings(), changes), model, tokenizer, KEY).rule
+        for changes in (["gated.step=1.5"], ["gated.learned="], ["gated.threshold=0.4"])
+    )
+    assert learned.step_size == 1.5 and learned.overlap == pytest.approx(0.2)
+    assert [calibrated.threshold, stricter.threshold] == pytest.approx([0.33, 0.4])
+    assert (stricter.whitenings == calibrated.whitenings).all()
+    assert (learned.whitenings != calibrated.whitenings).any()
 
 
 def test_a_reply_to_a_plain_prompt_is_not_empty_even_if_the_model_would_stop(reader, tokenizer):

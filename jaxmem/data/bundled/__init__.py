@@ -19,6 +19,8 @@ RELATED_WORDS = _FOLDER / "related_words.safetensors"
 PERSONAL = _FOLDER / "personal"
 GATE = _FOLDER / "gate.safetensors"
 """The default model's calibration of the gated rule, from `scripts/make_gate.py`."""
+LEARNED_GATE = _FOLDER / "learned_gate.safetensors"
+"""What `experiments/gate/recipe.toml` changes of that, from the same script."""
 
 
 def calibration_pairs() -> list[tuple[str, str]]:
