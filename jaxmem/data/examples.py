@@ -1,7 +1,7 @@
 """Training examples: from users' JSON files, or from the `recall` generator."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jaxmem.data import clbench, recall
@@ -18,6 +18,10 @@ _ROLES = ("system", "user", "assistant")
 
 def _pair(record: Record) -> dict[str, str]:
     return {key: whole_characters(record.text(key)).strip() for key in ("question", "answer")}
+
+
+def pairs_of(records: Iterable[dict[str, str]]) -> list[tuple[str, str]]:
+    return [(record["question"], record["answer"]) for record in records]
 
 
 def _records(path: Path, layout: str) -> list[Record]:
@@ -72,9 +76,11 @@ def read_conversations(
     return [{"messages": messages(record)} for record in _records(path, layout)]
 
 
-def recall_quiz(settings: recall.Recall, seed: int, number: int) -> Example:
+def recall_quiz(
+    settings: recall.Recall, seed: int, number: int, relations: Sequence[recall.Relation] = ()
+) -> Example:
     """An episode's pairs, then its reworded and corrected questions."""
-    episode = recall.recall_episode(settings, seed, number)
+    episode = recall.recall_episode(settings, seed, number, relations)
     asked = [q for q in episode.questions if q.category in (recall.REWORDED, recall.CORRECTED)]
     taught = [turn.pair for turn in episode.turns if turn.pair]
     return {

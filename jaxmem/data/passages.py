@@ -11,13 +11,11 @@ A `#` line dates the passages under it. An answer is copied from its passage. Un
 its question in other words, and `!` a near miss: one like it that the text does not answer.
 """
 
-import random
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxmem.data.dates import as_date, parse_day, with_dates
-from jaxmem.data.episodes import Episode, Question, Turn, with_controls
 from jaxmem.data.files import read_text, text_files
 from jaxmem.errors import InputError, require
 
@@ -45,25 +43,6 @@ def read_passages(path: Path) -> list[CorpusPassage]:
     passages = [passage for file in text_files(path) for passage in _read(file)]
     require(bool(passages), f"{path} holds no passage.")
     return passages
-
-
-def passage_episodes(path: Path, seed: int) -> list[Episode]:
-    """An episode for each passage with a pair, shuffled. A pair is asked in its first rewording."""
-
-    def episode(name: str, passage: CorpusPassage) -> Episode:
-        spoken = _SPEAKER.match(passage.text)
-        turn = Turn(
-            passage.text[spoken.end() if spoken else 0 :].strip(), spoken[1] if spoken else ""
-        )
-        questions = (
-            Question(f"{name}:{n}", [*x.rewordings, x.question][0], x.answer, evidence=(turn,))
-            for n, x in enumerate(passage.facts)
-        )
-        return Episode(name, (turn,), tuple(questions))
-
-    episodes = [episode(str(n), x) for n, x in enumerate(read_passages(path)) if x.facts]
-    random.Random(seed).shuffle(episodes)
-    return with_controls(episodes)
 
 
 def _read(path: Path) -> list[CorpusPassage]:

@@ -7,12 +7,14 @@ cells become the questions that were never taught.
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from jaxmem.data.bundled import general_knowledge, recall_material
 from jaxmem.data.episodes import Episode, Question, Turn
+from jaxmem.data.json_records import Record, read_records
 from jaxmem.errors import require
 
 AS_WRITTEN, REWORDED, CORRECTED, NEVER_TAUGHT, GENERAL = range(1, 6)
@@ -47,7 +49,9 @@ class Recall:
         )
 
 
-class _Relation(NamedTuple):
+class Relation(NamedTuple):
+    """A kind of fact about a `{person}`. Its last two questions are for `tune` and `report`."""
+
     statement: str
     questions: list[str]
     values: str
@@ -56,7 +60,7 @@ class _Relation(NamedTuple):
 
 class _Fact(NamedTuple):
     person: str
-    relation: _Relation
+    relation: Relation
     value: str
     question: str
     reworded: str
@@ -74,7 +78,30 @@ class _Story(NamedTuple):
     never_taught: list[_Fact]
 
 
-def recall_episode(settings: Recall, seed: int, number: int) -> Episode:
+def read_relations(path: Path) -> list[Relation]:
+    """For the `train` split, in place of the bundled ones."""
+
+    def relation(record: Record) -> Relation:
+        questions, values = record.texts("questions"), record.texts("values")
+        require(
+            len(questions) == _TRAINING_WORDINGS and all("{person}" in q for q in questions),
+            f"{record.place}: give {_TRAINING_WORDINGS} questions, each with {{person}} in it.",
+        )
+        require(
+            len(set(values)) >= _SIDE and all(len(value.split()) == 1 for value in values),
+            f"{record.place}: give {_SIDE} different values or more, of one word each.",
+        )
+        return Relation("{value}", questions, " ".join(dict.fromkeys(values)))
+
+    layout = '{"questions": [...], "values": [...]}'
+    relations = [relation(Record(fields, place, layout)) for place, fields in read_records(path)]
+    require(len(relations) >= _SIDE, f"{path} must hold {_SIDE} relations or more.")
+    return relations
+
+
+def recall_episode(
+    settings: Recall, seed: int, number: int, relations: Sequence[Relation] = ()
+) -> Episode:
     """Its `unrelated` turns are a story of the same kind about other people."""
     name = f"{settings.split}-{settings.facts}-{seed}-{number}"
     rng, count = random.Random(name), settings.facts // _SIDE
@@ -83,7 +110,9 @@ def recall_episode(settings: Recall, seed: int, number: int) -> Episode:
     strangers = _people(
         material["people"]["tune" if settings.split == "train" else "train"], count, rng
     )
-    story, unrelated = _story(settings, people, rng), _story(settings, strangers, rng)
+    bundled = (Relation(**fields) for fields in material["relations"])
+    relations = relations or [x for x in bundled if x.held_out in ("", settings.split)]
+    story, unrelated = (_story(settings, relations, some, rng) for some in (people, strangers))
     questions = (
         replace(question, id=f"{name}:{index}")
         for index, question in enumerate(_questions(story, settings))
@@ -94,7 +123,7 @@ def recall_episode(settings: Recall, seed: int, number: int) -> Episode:
 def training_wordings() -> list[tuple[list[str], str]]:
     """A fact about each person of the `train` split: its wordings there, and its value."""
     material = recall_material()
-    relations = [_Relation(**fields) for fields in material["relations"]]
+    relations = [Relation(**fields) for fields in material["relations"]]
     cycle = itertools.cycle(relation for relation in relations if not relation.held_out)
     rng = random.Random(0)
     return [
@@ -116,12 +145,11 @@ def _people(first_names: str, count: int, rng: random.Random) -> list[str]:
     return rng.sample(names, count)
 
 
-def _story(settings: Recall, people: list[str], rng: random.Random) -> _Story:
-    relations = [_Relation(**fields) for fields in recall_material()["relations"]]
-    relations = [relation for relation in relations if relation.held_out in ("", settings.split)]
-
-    def invent(person: str, relation: _Relation, value: str, write: int) -> _Fact:
-        wordings = [question.format(person=person) for question in relation.questions]
+def _story(
+    settings: Recall, relations: Sequence[Relation], people: list[str], rng: random.Random
+) -> _Story:
+    def invent(person: str, relation: Relation, value: str, write: int) -> _Fact:
+        wordings = [question.replace("{person}", person) for question in relation.questions]
         written, other = rng.sample(wordings[:_TRAINING_WORDINGS], 2)
         reworded = {"train": other, "tune": wordings[-2], "report": wordings[-1]}[settings.split]
         return _Fact(person, relation, value, written, reworded, write)

@@ -12,7 +12,6 @@ from jaxmem.data import clbench, gsm8k, locomo, longmemeval, personal, recall, s
 from jaxmem.data.download import RemoteFile, fetch
 from jaxmem.data.episodes import Episode, Question, require_unique
 from jaxmem.data.own_episodes import read_own_episodes
-from jaxmem.data.passages import passage_episodes
 from jaxmem.data.progress import Report, silent
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.evaluation import exports, judge, metrics
@@ -222,7 +221,6 @@ _BENCHMARKS = (
         source=lambda _: gsm8k.SOURCE,
         caveat="F1 and exact match are both the share of right final numbers.",
     ),
-    Benchmark("passages", lambda r: passage_episodes(r.file, r.seed)),
     Benchmark("episodes", lambda r: read_own_episodes(r.file)),
 )
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxmem.batching import stack_padded, take
-from jaxmem.data.examples import Example
+from jaxmem.data.examples import Example, pairs_of
 from jaxmem.data.progress import Report
 from jaxmem.errors import require
 from jaxmem.memory.last_layer import Activations, activations, last_down, write_then_fit
@@ -48,10 +48,6 @@ class TokenTable(NamedTuple):
     head: Float[Array, "shortlist width"]
 
 
-def _pairs(records: Sequence[dict[str, str]]) -> list[Pair]:
-    return [(record["question"], record["answer"]) for record in records]
-
-
 def _in_groups(items: Sequence[Pair], size: int) -> list[Sequence[Pair]]:
     return [items[first : first + size] for first in range(0, len(items), size)]
 
@@ -87,7 +83,7 @@ class CachedTasks:
             return take(found, found.real)._asdict() | {"lengths": lengths}
 
         pairs = list(
-            dict.fromkeys(p for e in examples for part in e.values() for p in _pairs(part))
+            dict.fromkeys(p for e in examples for part in e.values() for p in pairs_of(part))
         )
         about = fingerprint, model.dtype_name, flatten(config.prompts.recall)
         table = cached_activations(compute, pairs, about, report)
@@ -107,17 +103,17 @@ class CachedTasks:
             places = self.places(pairs)
             return Tokens(places, np.ones(len(places), bool))  # type: ignore[arg-type]
 
-        writes = _in_groups(_pairs(example["taught"]), self._config.meta.rows_per_write)
+        writes = _in_groups(pairs_of(example["taught"]), self._config.meta.rows_per_write)
         batches = (map(tokens, _in_groups(write, self._config.sgd.batch)) for write in writes)
         taught = stack_padded([stack_padded(list(some)) for some in batches])
-        return CachedTask(taught, tokens(_pairs(example["asked"])))
+        return CachedTask(taught, tokens(pairs_of(example["asked"])))
 
     def __call__(self, examples: Sequence[Example]) -> CachedTask:
         """All in one shape."""
         return take(stack_padded([self._largest, *map(self._task, examples)]), slice(1, None))
 
     def taught_keys(self, examples: Sequence[Example]) -> Float[Array, "tokens mlp_width"]:
-        taught = list(chain.from_iterable(_pairs(example["taught"]) for example in examples))
+        taught = list(chain.from_iterable(pairs_of(example["taught"]) for example in examples))
         return self.table.tokens.keys[self.places(taught)]
 
 

@@ -86,6 +86,8 @@ class Data:
     train: Location = NOWHERE
     """A file. Without one, `meta` trains on generated `recall` episodes."""
     held_out: Location = NOWHERE
+    relations: Location = NOWHERE
+    """For `meta`: a file of relations, from which every second training episode is generated."""
     benchmark: str = "episodes"
     """Reads the files of `grpo`. For `sft`: `chronos`, or one whose speakers are to be learned."""
     side: Literal["assistant", "user"] = "assistant"
@@ -250,6 +252,10 @@ class Training(Settings):
         require(
             not self.learn.rule or bool(self.learnable),
             f"learn.rule needs {self.rule} to list its parameters' names in `learnable`.",
+        )
+        require(
+            not self.data.relations or (self.objective == "meta" and not self.data.train),
+            "data.relations is for meta's generated episodes, and so needs no data.train.",
         )
         require(self.has_one_job or not self.start_from, "start_from is for extractor and reader.")
         require(

@@ -38,9 +38,13 @@ _MAY_CHANGE = (
 )
 
 
+def model_source(config: Training, out: Path) -> Path | str:
+    """Where the model is, as the run starts."""
+    return out / TOY if config.model == TOY else config.model
+
+
 def fingerprint(config: Training, out: Path) -> str:
-    """Stands for the weights of the model as the run starts."""
-    return model_fingerprint(out / TOY if config.model == TOY else config.model)
+    return model_fingerprint(model_source(config, out))
 
 
 def checkpoints_folder(out: Path, setting: str) -> epath.Path:

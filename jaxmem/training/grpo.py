@@ -27,13 +27,13 @@ from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.rollout.params import Params, prepare
 from jaxmem.rollout.text_io import TextAgent
 from jaxmem.sampling.sampler import Sampler
-from jaxmem.settings import TOY, Location
+from jaxmem.settings import Location
 from jaxmem.training.base import BaseModel
 from jaxmem.training.config import Reward, Training
 from jaxmem.training.credit.assigning import CreditAssigner, make_assigner, require_fit
 from jaxmem.training.credit.quizzes import QuizWriter
 from jaxmem.training.dialogues import sided
-from jaxmem.training.folder import write_settings
+from jaxmem.training.folder import model_source, write_settings
 from jaxmem.training.groups import (
     PlayedEpisode,
     padding_for,
@@ -219,9 +219,7 @@ def grpo_objective(
     questions = 1 if agent.reading.question_aware else settings.questions
     in_training: _Play
     if benchmark.converses:
-        cast = make_cast(
-            config, out / TOY if config.model == TOY else config.model, out / "verdicts"
-        )
+        cast = make_cast(config, model_source(config, out), out / "verdicts")
         scenario_of = sided(config, cast, episodes[0])
         form = scenario_of(episodes[0]).form(config.dialogue)
         agent, params = in_dialogue(agent, params, tokenizer, form)

@@ -69,13 +69,13 @@ def measure(
     rollout: Rollout,
     key: Array,
 ) -> Metrics:
-    mode = settings.meta_gradient
+    mode, moves_model = settings.meta_gradient, "extractor" not in arrays
     replayed = replay(
         agent,
         frozen.current(arrays),
         rollout.trajectory,
         kinds=settings.tokens,
-        reference=frozen.base.model,
+        reference=frozen.base.model if moves_model else None,
         through_writes=None if mode == "off" else Unrolling(mode),
         remat=settings.remat,
     )
@@ -86,6 +86,8 @@ def measure(
     )
     if target is not None and rollout.likelihood_weight is not None:
         sums["loss"] -= rollout.likelihood_weight * target.log_probs.sum()
+    if not moves_model:
+        del sums["kl"]
     loss = sums["loss"] * rollout.weight
     return {name: x * rollout.share for name, x in sums.items()} | {"loss": loss}
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental.multihost_utils import broadcast_one_to_all
 from jaxtyping import Array
 
-from jaxmem.data.examples import Example
+from jaxmem.data.examples import Example, pairs_of
 from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require
 from jaxmem.memory.calibration import calibrate, whitening
@@ -113,7 +113,7 @@ def _key_moments(
     if cache:
         keys = cache.taught_keys(examples)[:tokens]
         return {sites[0]: dot(keys.T, keys) / len(keys)}
-    pairs = [(p["question"], p["answer"]) for e in examples for p in e["taught"]][:tokens]
+    pairs = pairs_of(pair for example in examples for pair in example["taught"])[:tokens]
     lesson = make_lesson(params.template, params.end, encode_pairs(tokenizer, pairs))
     return off_the_mesh(calibrate(params.model, sites, lesson, tokens, prompt_weight=0).moments)
 

@@ -15,7 +15,7 @@ from jaxmem.data.examples import (
     read_rankings,
     recall_quiz,
 )
-from jaxmem.data.recall import Recall
+from jaxmem.data.recall import Relation, read_relations
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.settings import OF_THE_RUN
@@ -54,12 +54,14 @@ def load_examples(config: Training) -> Splits:
         config.objective == "meta", f"{config.objective} needs a file of examples: set data.train."
     )
 
-    def generated(name: str, settings: Recall, seed: int) -> list[Example]:
-        return [recall_quiz(settings, seed, n) for n in range(limits[name] or _GENERATED[name])]
+    def generated(name: str, split: Any, seed: int, own: Sequence[Relation] = ()) -> list[Example]:
+        settings, count = replace(config.recall, split=split), limits[name] or _GENERATED[name]
+        return [recall_quiz(settings, seed, n, own if n % 2 else ()) for n in range(count)]
 
+    relations = read_relations(Path(data.relations)) if data.relations else ()
     return {
-        "train": generated("train", replace(config.recall, split="train"), config.seed),
-        "held_out": generated("held_out", replace(config.recall, split="tune"), 0),
+        "train": generated("train", "train", config.seed, relations),
+        "held_out": generated("held_out", "tune", 0),
     } | splits
 
 

@@ -12,6 +12,7 @@ from scipy.stats import ortho_group
 
 import jaxmem
 from jaxmem.training.credit.base import ANSWERING, Group, MemoryTrace, assign
+from jaxmem.training.credit.by_pair import ByPair
 from jaxmem.training.credit.cot_flow import CotFlow
 from jaxmem.training.credit.ctc import Ctc
 from jaxmem.training.credit.fine_mem import FineMem, attribution
@@ -70,6 +71,20 @@ def by_token(group, advantage):
 def test_with_no_method_it_is_plain_grpo():
     group = random_group(0)
     close(credit_of((), group).advantages, by_token(group, lambda i, k: standard(group.rewards)[i]))
+
+
+@SEEDS
+def test_by_pair_compares_the_tokens_of_pairs_and_leaves_those_between_them(seed):
+    earned = np.random.default_rng(seed).random((SIZE, TOKENS))
+    earned[:, 2::3] = np.nan
+    group = random_group(seed)._replace(earned=earned)
+    pool = [earned[i, k] for i, n in enumerate(LENGTHS) for k in range(n) if k % 3 != 2]
+
+    def advantage(i, k):
+        in_a_pair = (earned[i, k] - np.mean(pool)) / np.std(pool, ddof=1)
+        return standard(group.rewards)[i] if k % 3 == 2 else in_a_pair
+
+    close(credit_of((ByPair(),), group).advantages, by_token(group, advantage))
 
 
 def test_the_worked_example_of_attribution():

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -14,12 +15,17 @@ import jaxmem
 from jaxmem.batching import stack_padded, take
 from jaxmem.data.episodes import Episode, Question, Turn
 from jaxmem.evaluation.benchmarks import find_benchmark
+from jaxmem.memory.rows import Pairs
+from jaxmem.rollout.episode import Step, Trajectory
+from jaxmem.rollout.extraction import Action
+from jaxmem.rollout.grammar import pair_grammar
+from jaxmem.sampling.decode import Generation
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.training.base import BaseModel
 from jaxmem.training.credit import traces
 from jaxmem.training.credit.assigning import make_assigner
 from jaxmem.training.credit.quizzes import QuizWriter
-from jaxmem.training.groups import AnswerBatch, PaddingSpec, play, sampling_with
+from jaxmem.training.groups import AnswerBatch, PaddingSpec, PlayedEpisode, play, sampling_with
 from jaxmem.training.grpo_loss import GrpoConstants, as_rollouts, measure, with_credit
 from jaxmem.training.scorer import load_scorer
 from jaxmem.training.splits import load_examples
@@ -151,6 +157,25 @@ def test_a_trace_names_the_step_behind_each_note_and_each_quiz(name, model, toke
         played._replace(episode=newest), find_benchmark("episodes"), reader.params
     )
     assert progress[:writes].tolist() == [step == notes[-1].step for step in range(writes)]
+
+
+def test_a_token_earns_the_scores_of_the_replies_that_its_pair_gave(model, tokenizer):
+    grammar = pair_grammar(
+        tokenizer, model.config.vocab_size, pairs=4, question_tokens=8, answer_tokens=8
+    )
+    encode, stop = tokenizer.encode, [tokenizer.end_of_turn]
+    pairs = [(" Bo", "Who?"), (" Cy", "What?"), (" Bo", "Where?")]
+    each = [encode("-") + encode(a) + encode("|") + encode(q) for a, q in pairs]
+    newline = encode("\n")
+    tokens = jaxmem.Tokens.of(each[0] + newline + each[1] + newline + each[2] + stop)
+    found = Pairs(*grammar.parse(tokens), np.zeros(4))
+    action = Action(None, Generation(tokens, None, None))
+    steps = take(Step(None, extraction=action, pairs=found), (None, None))
+    played = PlayedEpisode(None, Trajectory(steps, None, None), None, ["Bo", "Cy", "Cy", "Al"])
+    params = SimpleNamespace(extractor=SimpleNamespace(grammar=grammar))
+    [[earned]] = traces.pair_earnings(played, [1.0, 0.5, 0.25, 1.0], params, tokenizer)
+    expected = [[x] * len(ids) + [np.nan] for x, ids in zip((0.5, 0.75, 0.5), each, strict=True)]
+    np.testing.assert_array_equal(earned[tokens.mask], np.concatenate(expected))
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxmem
-from jaxmem.data.passages import passage_episodes, read_passages
+from jaxmem.data.passages import read_passages
 from jaxmem.rollout.extraction import Extraction
 from jaxmem.rollout.extractors import make_extractor
 from jaxmem.rollout.prompts import EXTRACT
@@ -35,15 +35,11 @@ def test_a_passage_is_dated_as_a_span_is_and_its_facts_are_in_its_order(corpus):
         read_passages(corpus)
 
 
-def test_rewordings_belong_to_the_pair_above_them_and_an_episode_asks_the_first(corpus):
+def test_rewordings_belong_to_the_pair_above_them(corpus):
     more = "- Who has it? Bo\n  = Whose is it?\n  ! Who had it?\n  = Who owns it?\n"
     corpus.write_text(CORPUS.replace("- Who has it? Bo\n", more))
     when, who = read_passages(corpus)[0].facts
     assert when[3:] == ([], []) and who[3:] == (["Whose is it?", "Who owns it?"], ["Who had it?"])
-    [episode] = passage_episodes(corpus, seed=0)
-    assert episode.turns == (jaxmem.Turn("I sold it yesterday (13 April 2015), to Bo.", "Ilse"),)
-    asked = [(q.text, q.answer) for q in episode.questions]
-    assert asked == [("When?", "13 April 2015"), ("Whose is it?", "Bo")]
 
 
 def test_the_committed_corpus_is_large_and_has_passages_without_facts():

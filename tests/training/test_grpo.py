@@ -214,12 +214,15 @@ def test_rejection_sampling_trains_on_each_groups_best_rollout_alone():
 def test_a_reward_trains_the_extractor_and_leaves_the_model(checkpoint, tmp_path):
     """It starts out copying either name, and is rewarded for the one that is asked about."""
     (corpus := tmp_path / "corpus.txt").write_text("Al: Bo, Cy\n- Who? Bo\nAl: Bo, Cy\n- Who? Cy\n")
-    (asked := tmp_path / "asked.txt").write_text("Al: Bo, Cy\n- Who? Cy\n")
+    turns, questions = [{"speaker": "Al", "text": "Bo, Cy"}], [{"question": "Who?", "answer": "Cy"}]
+    (asked := tmp_path / "asked.json").write_text(
+        json.dumps({"turns": turns, "questions": questions})
+    )
     common = [f"model={checkpoint}", "batch=1"]
     changes = ["objective=extractor", f"data.train={corpus}", "steps=100", "learn.adapter=0.02"]
     jaxmem.train(jaxmem.override(jaxmem.Training(), common + changes), tmp_path / "start")
     common += [s for s in tiny.SETTINGS if not s.startswith(("prompts.extract", "extraction"))]
-    common += ["objective=grpo", "data.benchmark=passages", f"data.train={asked}", "steps=12"]
+    common += ["objective=grpo", "credit.methods=['by_pair']", f"data.train={asked}", "steps=12"]
     common += ["learn.extractor=2e-3", "extraction.pairs=1", "extraction.tokens=16", "grpo.group=8"]
     with pytest.raises(jaxmem.InputError, match="needs a LoRA to start from"):
         jaxmem.train(jaxmem.override(jaxmem.Training(), common), tmp_path / "none")
@@ -231,7 +234,7 @@ def test_a_reward_trains_the_extractor_and_leaves_the_model(checkpoint, tmp_path
     settings = jaxmem.override(jaxmem.Settings(), [], out / "settings.toml")
     assert settings.extraction.adapter == str(out / "extractor.safetensors")
     results = jaxmem.evaluate(
-        "passages",
+        "episodes",
         tmp_path / "eval",
         data=asked,
         model=checkpoint,

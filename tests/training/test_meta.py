@@ -153,3 +153,26 @@ def test_cached_activations_are_refused_where_they_would_go_stale(cached, tmp_pa
     for change in ("rule=ridge", "learn.model=1e-3", "sgd.train_a=true", "sgd.layers=[-2]"):
         with pytest.raises(jaxmem.InputError, match=r"meta\.cached needs"):
             jaxmem.train(cached(change), tmp_path / "run")
+
+
+def test_every_second_training_episode_is_from_a_file_of_relations(tmp_path):
+    records = [
+        {"questions": [f"{x} {n}, {{person}} {{sic}}?" for x in "abc"], "values": list("wxyz")}
+        for n in range(4)
+    ]
+    (path := tmp_path / "relations.json").write_text(json.dumps(records))
+    usual = jaxmem.override(jaxmem.Training(), ["data.episodes=4", "recall.facts=16"])
+    config = jaxmem.override(usual, [f"data.relations={path}"])
+    own, bundled = load_examples(config), load_examples(usual)
+    assert own["held_out"] == bundled["held_out"] and own["train"][::2] == bundled["train"][::2]
+    for example in own["train"][1::2]:
+        taught, asked = (
+            {x["question"][1:]: (x["question"][0], x["answer"]) for x in example[part]}
+            for part in ("taught", "asked")
+        )
+        assert len(taught) == 16 and all(fact.endswith("{sic}?") for fact in taught)
+        for fact, (wording, value) in taught.items():
+            assert asked[fact][0] != wording and asked[fact][1] == value
+    path.write_text(json.dumps([*records, records[0] | {"values": list("wwxy")}]))
+    with pytest.raises(jaxmem.InputError, match="record 5: give 4 different values"):
+        load_examples(config)

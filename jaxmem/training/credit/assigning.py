@@ -50,6 +50,12 @@ def require_fit(config: Training, agent: Agent, episodes: Sequence[Episode]) -> 
         "ctc needs progress for each turn: a dialogue, a Task with `progress`, or an agent that "
         f"takes notes on a text. Here it has {name} and {config.data.benchmark}.",
     )
+    extracts = reading.extraction and noted and "extraction" in config.grpo.tokens
+    require(
+        "earned" not in needs or bool(extracts and texts and not agent.evidence),
+        "by_pair needs texts to read, an agent that answers from its pairs in Δ, such as weights, "
+        f"and extraction among grpo.tokens. Here it has {name} and {config.data.benchmark}.",
+    )
     of_answers = needs & {"last_states", "likelihood"} or config.credit.rlrr.ranker
     require(
         not (of_answers and episodes[0].scenario),
@@ -204,6 +210,10 @@ class CreditAssigner:
             looked["progress"] = traces.turn_progress(played, self.benchmark, params)
         if "memory" in needs:
             looked["memory"] = traces.memory_trace(played, scores, params, tokenizer)
+        if "earned" in needs:
+            earned = {kind: np.full(x.chosen.shape, np.nan) for kind, x in sampled.items()}
+            earned["extraction"] = traces.pair_earnings(played, scores, params, tokenizer)
+            looked["earned"] = packed(earned).astype(np.float32)
         log_probs = packed({kind: x.log_probs for kind, x in sampled.items()})
         numbers = each(steps, np.int32(ANSWERING))
         return Group(np.float32(reward), packed(chosen), numbers, log_probs, **looked)  # type: ignore[arg-type]

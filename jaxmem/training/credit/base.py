@@ -50,6 +50,8 @@ class Group(NamedTuple):
     """log p(right answers | episode, thoughts)"""
     thought: Bool[Array, "*group tokens"] | None = None
     """The tokens that `likelihood` is conditioned on. It comes with that."""
+    earned: Float[Array, "*group tokens"] | None = None
+    """The scores of the replies that repeat the answer of a token's pair, or NaN outside one."""
 
 
 class Credit(NamedTuple):

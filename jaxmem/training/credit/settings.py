@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from itertools import product
+from typing import ClassVar
 
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.settings import imported
 from jaxmem.training.credit.base import Method
+from jaxmem.training.credit.by_pair import ByPair
 from jaxmem.training.credit.cot_flow import CotFlow
 from jaxmem.training.credit.ctc import Ctc
 from jaxmem.training.credit.fine_mem import FineMem
@@ -14,7 +16,7 @@ from jaxmem.training.credit.rlrr import Rlrr
 from jaxmem.training.credit.shear import Shear
 
 # Rewards, then the outcome's advantages, then the steps', then the tokens' weights.
-_ORDER = ("latent", "ctc", "rlrr", "cot_flow", "fine_mem", "shear")
+_ORDER = ("latent", "ctc", "rlrr", "cot_flow", "fine_mem", "by_pair", "shear")
 _CLASHES = {
     **dict.fromkeys(
         [
@@ -23,6 +25,8 @@ _CLASHES = {
             ("rlrr", "cot_flow"),
             ("latent", "cot_flow"),
             ("ctc", "fine_mem"),
+            ("ctc", "by_pair"),
+            ("fine_mem", "by_pair"),
         ],
         "each replaces what the other gives",
     ),
@@ -42,6 +46,7 @@ class CreditSettings:
     shear: Shear = field(default_factory=Shear)
     rlrr: Rlrr = field(default_factory=Rlrr)
     cot_flow: CotFlow = field(default_factory=CotFlow)
+    by_pair: ClassVar = ByPair()
 
     def __post_init__(self) -> None:
         for name in self.methods:

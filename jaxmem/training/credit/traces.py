@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from statistics import fmean
 
+import jax
 import numpy as np
 
 from jaxmem.evaluation.benchmarks import Benchmark
@@ -66,6 +67,26 @@ def memory_trace(
     size = sum(len(tokenizer.encode(note.text)) for note in known.notes)
     parts = scores, cited, formats, chunks, size / max(sum(len(s.ids) for s in known.spans), 1)
     return MemoryTrace(*(np.array(x, np.float32) for x in parts))  # type: ignore[arg-type]
+
+
+def pair_earnings(
+    played: PlayedEpisode, scores: Sequence[float | None], params: Params, tokenizer: Tokenizer
+) -> np.ndarray:
+    """For each extraction token. A reply's score is shared by the pairs that have it as answer."""
+    steps = played.trajectory.steps
+    assert steps.extraction and steps.pairs and params.extractor
+    real, grammar = np.asarray(steps.pairs.real), params.extractor.grammar
+    rows = jax.tree.map(lambda x: x.reshape(real.size, -1), steps.pairs.answers).to_lists()
+    answers = np.array([tokenizer.decode(ids).strip() for ids in rows]).reshape(real.shape)
+    earned = np.zeros(real.shape, np.float32)
+    for reply, score in zip(played.replies, scores, strict=True):
+        repeated = real & (answers == reply)
+        earned += repeated * (score or 0) / max(repeated.sum(), 1)
+    ids = np.asarray(steps.extraction.generation.tokens.ids)
+    between = (ids == int(grammar.newline)) | np.asarray(grammar.stops)[ids]
+    ends_line = between | np.asarray(grammar.closes_line)[ids]
+    pair = np.minimum(ends_line.cumsum(-1) - ends_line, grammar.pairs - 1)
+    return np.where(between, np.nan, np.take_along_axis(earned, pair, -1))
 
 
 def thought_lengths(

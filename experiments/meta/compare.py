@@ -1,6 +1,6 @@
 """The sgd rule as each kind of meta-gradient learns it, and untrained starts at their best rates.
 
-    python -m experiments.meta_compare [--config FILE] [--run DIR]
+    python -m experiments.meta.compare [--config FILE] [--run DIR]
 
 It trains first, or resumes. Starts are tuned on the `tune` split of `recall`, and figures come from
 `report`: new people, new wordings and some new relations. An answer is right if greedy decoding
@@ -88,7 +88,7 @@ def plot(folders: dict[str, Path], path: Path) -> None:
 
 
 def main(
-    config: Path = HERE / "meta_smollm.toml", run: Path = Path("runs/meta"), episodes: int = 32
+    config: Path = HERE / "recipe.toml", run: Path = Path("runs/meta"), episodes: int = 32
 ) -> None:
     training = jaxmem.override(jaxmem.Training(), [], config)
     configs = {name: jaxmem.override(training, changes) for name, changes in RUNS.items()}
@@ -98,7 +98,8 @@ def main(
     with show_progress() as report:
         for name in RUNS:
             jaxmem.train(configs[name], folders[name], report=within(name, report))
-        model, tokenizer = jaxmem.load_model(training.model), jaxmem.load_tokenizer(training.model)
+        model = jaxmem.load_model(training.model, training.dtype)
+        tokenizer = jaxmem.load_tokenizer(training.model)
 
         def prepared(config: jaxmem.Training = training, **changes: Any) -> Any:
             settings = replace(config, sgd=replace(config.sgd, **changes), meta=Meta())
