@@ -78,6 +78,11 @@ class _Story(NamedTuple):
     never_taught: list[_Fact]
 
 
+def _bundled_relations(split: str) -> list[Relation]:
+    relations = (Relation(**fields) for fields in recall_material()["relations"])
+    return [relation for relation in relations if relation.held_out in ("", split)]
+
+
 def read_relations(path: Path) -> list[Relation]:
     """For the `train` split, in place of the bundled ones."""
 
@@ -110,8 +115,7 @@ def recall_episode(
     strangers = _people(
         material["people"]["tune" if settings.split == "train" else "train"], count, rng
     )
-    bundled = (Relation(**fields) for fields in material["relations"])
-    relations = relations or [x for x in bundled if x.held_out in ("", settings.split)]
+    relations = relations or _bundled_relations(settings.split)
     story, unrelated = (_story(settings, relations, some, rng) for some in (people, strangers))
     questions = (
         replace(question, id=f"{name}:{index}")
@@ -123,8 +127,7 @@ def recall_episode(
 def training_wordings() -> list[tuple[list[str], str]]:
     """A fact about each person of the `train` split: its wordings there, and its value."""
     material = recall_material()
-    relations = [Relation(**fields) for fields in material["relations"]]
-    cycle = itertools.cycle(relation for relation in relations if not relation.held_out)
+    cycle = itertools.cycle(_bundled_relations("train"))
     rng = random.Random(0)
     return [
         (
