@@ -19,7 +19,7 @@ from jaxmem.hardware.timing import clocked, compiled
 
 @torch.no_grad()
 def main(heads: int = 32, width: int = 128, repeats: int = 7) -> None:
-    _, chunked, naive = delta_cases(heads, width, seed=0)
+    _, chunked, naive, _ = delta_cases(heads, width, seed=0)
     steps = map(np.array, chunked.arguments["steps"])
     q, k, v, log_decays, strengths = (torch.tensor(x)[None] for x in steps)
     operands = q * width**0.5, k, v, log_decays[..., 0], strengths[..., 0]  # it scales the queries

@@ -28,6 +28,7 @@ def main(
     bench = partial(jaxmem.bench, shape=shape, repeats=repeats, tune=True)
     parts: dict[str, Callable[[], Iterable[dict[str, Any]]]] = {
         "kernels": partial(bench, "kernels"),
+        "read": partial(bench, "read"),
         "delta": partial(bench, "delta"),
         "beside_peft": partial(compared, shape, ("rollout", "decode", "write"), "auto", repeats),
     }

@@ -1,6 +1,7 @@
 """Batched maps and conditional execution over the rows of a pytree, inside `jit`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Bool
 
 X = TypeVar("X")
 Y = TypeVar("Y")
+_lockstep_axis = jax.make_user_context(None)
 
 
 def take(rows: X, index: ArrayLike | slice | None) -> X:
@@ -51,13 +53,24 @@ def _any_member(size: int, batched: list[bool], flags: Array) -> tuple[Array, bo
     return in_any(flags.any()), False
 
 
+def in_lockstep(axis: str) -> AbstractContextManager[Any]:
+    """While this is traced, the devices along a mesh's axis all run what any of them needs to.
+
+    One that skipped a collective would leave the others waiting for it.
+    """
+    return _lockstep_axis(axis)
+
+
 def run_or(needed: Bool[Array, ""], f: Callable[[], Y], otherwise: Y) -> Y:
     """Runs `f()` if it is needed. If not, it skips `f` and gives `otherwise`.
 
     Under `vmap`, `f` runs for all members if any needs it, so it must be finite on padding. A
     plain `cond` on a member's own flag would copy all that `f` uses, θ₀ too, for every member.
     """
-    return select(needed, jax.lax.cond(in_any(needed), f, lambda: otherwise), otherwise)
+    by_any = in_any(needed)
+    if axis := _lockstep_axis.value:
+        by_any = jax.lax.psum(by_any.astype(jnp.int32), axis) > 0
+    return select(needed, jax.lax.cond(by_any, f, lambda: otherwise), otherwise)
 
 
 def run_if(needed: Bool[Array, ""], f: Callable[[X], Y], x: X) -> Y:

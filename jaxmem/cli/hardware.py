@@ -11,7 +11,9 @@ from jaxmem.cli.options import Assignments
 
 
 def bench(
-    suite: Literal["all", "kernels", "delta", "write", "decode", "rollout"] = "all",
+    suite: Literal[
+        "all", "kernels", "read", "delta", "write", "prefill", "decode", "rollout"
+    ] = "all",
     /,
     shape: str = "smollm2-135m",
     implementation: str = "auto",
@@ -28,7 +30,7 @@ def bench(
         suite: What to time.
         shape: tiny, smollm2-135m, smollm2-360m, smollm2-1.7b, qwen3-4b or qwen3-8b.
         implementation: Of the low-rank operations in a model, as `bench kernels` names them.
-        tune: Remember the fastest implementation of each kernel case, and use it from now on.
+        tune: Use the fastest in each kernel case from now on, whatever was chosen at first use.
         repeats: Timed runs of each case.
         plot: Where the roofline is drawn.
         json: Print a line of JSON for each case.

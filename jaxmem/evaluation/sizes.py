@@ -121,15 +121,17 @@ def training_bytes(
     replayed: int,
     remat: bool,
     masters: bool,
+    fully_sharded: bool,
 ) -> dict[str, int]:
     """Bytes on one device in a GRPO step, while it samples `rollouts` and while it replays."""
     (data, model), weights, reading = mesh, _weights(config), agent.reading
     parts = 1 if config.kv_heads % model else model
     own = replace(config, heads=config.heads // parts, kv_heads=config.kv_heads // parts)
     needs = _needs(agent, replace(own, mlp_width=config.mlp_width // model), itemsize)
-    copy = weights * itemsize / model
-    # θ₀ as it started and as it is now, and so the masters, with Adam's two moments beside them.
-    held = 2 * copy + masters * 4 * 4 * weights / (data * model)
+    whole = weights * itemsize / model
+    copy = whole / data if fully_sharded else whole
+    # θ₀ as it started, and the masters as they did and are now, with Adam's two moments.
+    held = copy + masters * 4 * 4 * weights / (data * model)
     playing = needs.episode + max(needs.span * batches_of(agent).spans, needs.question)
 
     tokens = HEAD_TOKENS + reading.shape.context_budget + reading.memory_tokens
@@ -139,4 +141,4 @@ def training_bytes(
     # this step. In float32, there are that gradient's sum and the optimiser's step.
     gradient = copy + masters * (3 * copy + 2 * 4 * weights / (data * model))
     replaying = gradient + replayed * (kept + 3 * layer + needs.episode)
-    return {"read": int(held + rollouts * playing), "update": int(held + replaying)}
+    return {"read": int(held + whole + rollouts * playing), "update": int(held + copy + replaying)}

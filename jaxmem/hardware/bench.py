@@ -1,6 +1,5 @@
 """`bench`: the speed of this device on jaxmem's work, with random weights."""
 
-import logging
 import math
 import tempfile
 from collections import defaultdict
@@ -15,6 +14,7 @@ from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require, unknown
 from jaxmem.evaluation.settings import Settings
 from jaxmem.hardware import model_cases
+from jaxmem.hardware.bank_cases import SLOTS, bank_cases
 from jaxmem.hardware.ceilings import Ceilings, measure_ceilings, plot_roofline
 from jaxmem.hardware.delta_cases import delta_cases
 from jaxmem.hardware.kernel_cases import kernel_cases
@@ -27,15 +27,16 @@ from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.models.toy import write_toy_tokenizer
 from jaxmem.rollout.agents import seed_key
 from jaxmem_kernels.choice import Problem, candidates, remember
+from jaxmem_kernels.tuning import fastest
 
 _OF_MODELS = {
     "write": model_cases.write_cases,
+    "prefill": model_cases.prefill_cases,
     "decode": model_cases.decode_cases,
     "rollout": model_cases.rollout_cases,
 }
-_SUITES = ("all", "kernels", "delta", *_OF_MODELS)
+_SUITES = ("all", "kernels", "read", "delta", *_OF_MODELS)
 _PICTURES = (".png", ".svg", ".pdf")
-_MARGIN = 0.97  # a kernel has to beat XLA by more than a timing's noise
 Row = dict[str, Any]
 
 
@@ -51,14 +52,14 @@ def bench(
     seed: int = 0,
     report: Report = silent,
 ) -> list[Row]:
-    """Times `kernels`, `delta`, `write`, `decode`, `rollout` or `all`, with random weights.
+    """Times `kernels`, `read`, `delta`, `write`, `prefill`, `decode`, `rollout` or `all`.
 
     Args:
         suite: one of those.
-        shape: the model whose sizes are used, such as `qwen3-4b`.
+        shape: the model whose sizes are used with random weights, such as `qwen3-4b`.
         settings: of the write rules and the episodes.
-        implementation: of the kernels in a model. The first two suites try all.
-        tune: remember the fastest for each case of `kernels` and `delta`, which `auto` then uses.
+        implementation: of the kernels in a model. The first three suites try all.
+        tune: replace what `auto` chose at first use by the fastest in each of their cases.
         repeats: timed runs of each case.
         plot: a `.png`, `.svg` or `.pdf` file for the roofline.
         seed: seeds the weights.
@@ -74,15 +75,14 @@ def bench(
         raise unknown("implementation for this device", implementation, runnable)
     require(settings.dtype != "int8", "bench measures float32 and bfloat16, and not int8.")
     require(repeats > 0, "repeats must be 1 or more.")
-    require(not (tune and suite in _OF_MODELS), "Only the suites `kernels` and `delta` can tune.")
+    require(
+        not (tune and suite in _OF_MODELS),
+        "Only `kernels`, `read` and `delta` can tune.",
+    )
     if plot is not None:
         require(Path(plot).suffix in _PICTURES, f"{plot} must end in {' or '.join(_PICTURES)}.")
         write_bytes(trial := Path(plot).with_suffix(".trial"), b"")  # now, and not after the work
         trial.unlink()
-    if jax.default_backend() == "gpu" and not candidates()[1:]:
-        logging.getLogger(__name__).warning(
-            "The kernels need a Hopper GPU and jax 0.11.2 or later."
-        )
     config, dtype, key = named_shape(shape), resolve_dtype(settings.dtype), seed_key(seed)
 
     report("measuring the ceilings", 0, 1)
@@ -90,6 +90,8 @@ def bench(
     rows: list[Row] = []
     if suite in ("all", "kernels"):
         rows += _kernel_rows(config, settings, key, repeats, tune, report)
+    if suite in ("all", "read"):
+        rows += _read_rows(shape, key, repeats, tune, report)
     if suite in ("all", "delta"):
         rows += _delta_rows(shape, seed, repeats, tune, report)
     if suite in ("all", *_OF_MODELS):
@@ -122,18 +124,30 @@ def _kernel_rows(
         measured[problem] = [measure(case, name, repeats) for name in candidates()]
         yield from measured[problem]
     if tune:
-        remember({problem: fastest(_with_gradient(problem, measured)) for problem in measured})
+        remember({problem: _winner(_with_gradient(problem, measured)) for problem in measured})
+
+
+def _read_rows(
+    shape: str, key: jax.Array, repeats: int, tune: bool, report: Report
+) -> Iterator[Row]:
+    for problem, case in bank_cases(SLOTS[:1] if shape == "tiny" else SLOTS, key):
+        report(case.name, 0, 1)
+        yield from (rows := [measure(case, name, repeats) for name in candidates("nearest")])
+        if tune:
+            remember({problem: _winner(rows)})
 
 
 def _delta_rows(shape: str, seed: int, repeats: int, tune: bool, report: Report) -> list[Row]:
     """The named shapes have no such heads, so all but the tiny one get Qwen3-Next's."""
-    problem, chunked, naive = delta_cases(*((2, 16) if shape == "tiny" else (32, 128)), seed)
+    problem, chunked, naive, probe = delta_cases(*((2, 16) if shape == "tiny" else (32, 128)), seed)
     report(chunked.name, 0, 1)
-    rows = [measure(chunked, name, repeats) for name in candidates()]
+    rows = [measure(chunked, name, repeats) for name in candidates("delta")]
     if tune:
-        remember({problem: fastest(rows)})
+        remember({problem: _winner(rows)})
     report(naive.name, 0, 1)
-    return [*rows, measure(naive, "xla", repeats)]
+    rows.append(measure(naive, "xla", repeats))
+    report(probe.name, 0, 1)
+    return rows + [measure(probe, name, repeats) for name in candidates("delta")]
 
 
 def _with_gradient(problem: Problem, measured: dict[Problem, list[Row]]) -> list[Row]:
@@ -143,13 +157,12 @@ def _with_gradient(problem: Problem, measured: dict[Problem, list[Row]]) -> list
     return measured[problem] + backward
 
 
-def fastest(rows: list[Row]) -> str:
-    """By the sum of its rows. One that failed cannot win, and nothing wins against no time."""
+def _winner(rows: list[Row]) -> str:
+    """By the sum of its rows."""
     seconds: dict[str, float] = defaultdict(float)
     for row in rows:
         seconds[row["implementation"]] += row["seconds"] or math.inf
-    seconds["xla"] *= _MARGIN
-    return min(seconds, key=seconds.__getitem__) if seconds["xla"] < math.inf else "xla"
+    return fastest(seconds)
 
 
 def word_tokenizer(settings: Settings) -> Tokenizer:

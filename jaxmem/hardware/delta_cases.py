@@ -1,6 +1,6 @@
-"""The gated delta rule: in chunks, and a token at a time."""
+"""The gated delta rule: in chunks, a token at a time, and under the state-rank probe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,15 +8,17 @@ import jax
 import numpy as np
 
 from jaxmem.hardware.timing import Case
-from jaxmem_kernels import gated_delta_rule
+from jaxmem.memory.factorisations import singular_values
+from jaxmem_kernels import delta_states, gated_delta_rule
 from jaxmem_kernels.choice import Problem
 from jaxmem_kernels.delta.reference import Steps, recurrence
 
 TOKENS = 2048
+_PROBED = (512, 1024, 1536, 2048)
 
 
-def delta_cases(heads: int, width: int, seed: int) -> tuple[Problem, Case, Case]:
-    """The chunked rule, and the recurrence. The operations counted are the recurrence's."""
+def delta_cases(heads: int, width: int, seed: int) -> tuple[Problem, Case, Case, Case]:
+    """The chunked rule, the recurrence and the probe. Each counts the recurrence's operations."""
     rng = np.random.default_rng(seed)
     queries, keys, values = rng.normal(size=(3, TOKENS, heads, width))
     queries, keys = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (queries, keys))
@@ -40,18 +42,40 @@ def delta_cases(heads: int, width: int, seed: int) -> tuple[Problem, Case, Case]
     def by_token(steps: Steps) -> Any:
         return recurrence(steps, jax.numpy.zeros((heads, width, width)), erase=True)
 
-    problem = Problem.of_delta_rule(TOKENS, width, width)
-    return problem, case("chunked", in_chunks), case("recurrence", by_token)
+    def spectra(steps: Steps) -> jax.Array:
+        gates = steps.log_decays[..., 0], steps.strengths[..., 0]
+        return singular_values(delta_states(steps.keys, steps.values, *gates, times=_PROBED))
+
+    chunked, problem = case("chunked", in_chunks), Problem.of_delta_rule(TOKENS, width, width)
+    probe = chunked._replace(
+        name=f"state rank {heads}x{width}x{width}",
+        function=spectra,
+        error=partial(_spectra_error, steps),
+    )
+    return problem, chunked, case("recurrence", by_token), probe
 
 
-def _error(steps: Steps, result: tuple[jax.Array, jax.Array]) -> float:
-    """Of the last head's outputs and state, against float64."""
-    state, outputs = np.zeros(result[1].shape[1:]), []
+def _by_token(steps: Steps) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The last head's output and state after each token, in float64."""
+    state = np.zeros((steps.keys.shape[-1], steps.values.shape[-1]))
     for q, k, v, log_decay, strength in zip(
         *(np.asarray(x[:, -1], float) for x in steps), strict=True
     ):
-        state *= np.exp(log_decay)
+        state = state * np.exp(log_decay)
         state += strength * np.outer(k, v - k @ state)
-        outputs.append(q @ state)
-    pairs = zip((result[0][:, -1], result[1][-1]), (np.array(outputs), state), strict=True)
-    return np.max([abs(np.asarray(got) - x).max() / abs(x).max() for got, x in pairs])
+        yield q @ state, state
+
+
+def _relative(got: jax.Array, expected: np.ndarray) -> float:
+    return abs(np.asarray(got) - expected).max() / abs(expected).max()
+
+
+def _error(steps: Steps, result: tuple[jax.Array, jax.Array]) -> float:
+    outputs, states = zip(*_by_token(steps), strict=True)
+    errors = _relative(result[0][:, -1], np.array(outputs)), _relative(result[1][-1], states[-1])
+    return np.max(errors)
+
+
+def _spectra_error(steps: Steps, spectra: jax.Array) -> float:
+    states = [state for done, (_, state) in enumerate(_by_token(steps), 1) if done in _PROBED]
+    return _relative(spectra[:, -1], np.linalg.svd(states, compute_uv=False))

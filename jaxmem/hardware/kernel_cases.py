@@ -14,8 +14,8 @@ from jaxmem.models.config import DecoderConfig
 from jaxmem.models.parts import projection_shape
 from jaxmem_kernels import low_rank_projection, low_rank_update
 from jaxmem_kernels.choice import Problem
+from jaxmem_kernels.tuning import EPISODES
 
-_EPISODES = 8
 _COPIES = 4  # of the operands, so that they are not all in a cache and a launch's cost is shared
 _RATE = 0.1
 Operands = dict[str, Any]
@@ -40,7 +40,7 @@ def kernel_cases(
             problem = Problem.of(
                 operation, tokens, first["a"], first["b"], first.get("w", first["x"])
             )
-            written = _EPISODES * o * (tokens if "w" in shapes else rank) * 4
+            written = EPISODES * o * (tokens if "w" in shapes else rank) * 4
             yield (
                 problem,
                 Case(
@@ -49,7 +49,7 @@ def kernel_cases(
                     {"copies": copies},
                     partial(_error, first, shared),
                     tolerance=1e-4 if "g" in shapes or multiplies_exactly(dtype) else 1e-2,
-                    flops=2 * _EPISODES * tokens * (rank * (i + o) + i * o * ("w" in shapes)),
+                    flops=2 * EPISODES * tokens * (rank * (i + o) + i * o * ("w" in shapes)),
                     bytes=sum(x.nbytes for x in first.values()) + written,
                     calls=_COPIES,
                 ),
@@ -62,7 +62,7 @@ def _operands(
     """As in the model, only W may be in bfloat16. Both terms of a result are of a like size."""
     operands = {}
     for (name, shape), own in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True):
-        noise = jax.random.normal(own, (_EPISODES,) * (name not in shared) + shape)
+        noise = jax.random.normal(own, (EPISODES,) * (name not in shared) + shape)
         scaled = noise if name in "xg" else noise * shape[0] ** -0.5
         operands[name] = scaled.astype(dtype) if name == "w" else scaled
     return operands

@@ -36,7 +36,7 @@ from jaxmem.tokens import Tokens, join
 from jaxmem_kernels import using
 from jaxmem_kernels.choice import candidates
 
-EPISODES, PAIRS, QUESTIONS, DECODED, PROMPT = 8, 16, 4, 64, 8
+EPISODES, PAIRS, QUESTIONS, DECODED, PROMPT, PREFILLED = 8, 16, 4, 64, 8, 512
 _TURNS = 8
 BENCH_SETTINGS: Settings = override(
     Settings(
@@ -66,9 +66,10 @@ def _work(model: Decoder, passes: float, tokens: float, targets: float) -> dict[
     """
     layers, head = layer_weights(model.config), model.config.vocab_size * model.config.width
     size = model.embedding[...].dtype.itemsize
+    stored = layers * (1 if model.dtype_name == "int8" else size) + head * size
     return {
         "flops": 2 * (tokens * layers + targets * head),
-        "bytes": passes * (layers + head) * size,
+        "bytes": passes * stored,
     }
 
 
@@ -147,6 +148,22 @@ def write_cases(
             _tolerance(model),
             **_work(model, tokens / real, tokens, 2 * steps * int(lesson.rows.targets.sum())),
         )
+
+
+def prefill_cases(
+    model: Decoder, tokenizer: Tokenizer, settings: Settings, key: jax.Array
+) -> Iterator[Case]:
+    """One long prompt, up to its first token."""
+    ids = jax.random.randint(key, (1, PREFILLED), 0, model.config.vocab_size)
+    prompts, never = Tokens(ids, ids >= 0), StopAt(jnp.zeros(model.config.vocab_size, bool))
+    yield Case(
+        "prefill",
+        partial(generate, key=key, max_tokens=1, constraint=never),
+        {"model": model, "prompts": prompts},
+        partial(_sampling_error, model, {}, prompts),
+        _tolerance(model),
+        **_work(model, 1, PREFILLED, 1),
+    )
 
 
 def decode_cases(

@@ -23,8 +23,10 @@ from jaxmem.models.mesh import DATA, MODEL, make_mesh
 from jaxmem.rollout.agents import Agent
 from jaxmem.sampling.sampler import Sampler
 from jaxmem.settings import TOY
+from jaxmem.training.base import is_fully_sharded
 from jaxmem.training.config import Training
 from jaxmem.training.groups import played_together, sampling_with
+from jaxmem_kernels import using
 
 # Of a GPU, JAX takes three quarters unless it is told otherwise.
 _GIGABYTES = {"v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "a100": 60, "h100": 60, "h200": 105}
@@ -121,9 +123,9 @@ def _compiled(
 ) -> dict[str, Any]:
     explorer, programs = sampling_with(agent, Sampler(config.grpo.temperature)), {}
     report("tracing", 0, 1)
-    for done, (name, lowered, held) in enumerate(
-        lowered_programs(config, explorer, shape, mesh, writes)
-    ):
+    with using("xla"):  # `auto` would choose for this machine, and not for the one planned for
+        each = list(lowered_programs(config, explorer, shape, mesh, writes))
+    for done, (name, lowered, held) in enumerate(each):
         report(f"compiling {name}", done, 3)
         programs[name] = _needs(lowered, held)
     return {"method": "compiled", "mesh": dict(mesh.shape), "programs": programs}
@@ -156,6 +158,7 @@ def _estimated(config: Training, agent: Agent, shape: DecoderConfig) -> dict[str
         replayed=config.micro_batch,
         remat=config.grpo.remat,
         masters=bool(config.learn.model),
+        fully_sharded=is_fully_sharded(config),
     )
     programs = {name: {"bytes_per_device": size} for name, size in needs.items()}
     return {"method": "estimated", "mesh": {DATA: data, MODEL: model}, "programs": programs}

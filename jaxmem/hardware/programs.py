@@ -28,7 +28,7 @@ from jaxmem.rollout.params import Params, generic_lesson, prepare
 from jaxmem.rollout.scanning import read_group
 from jaxmem.settings import flatten
 from jaxmem.tokens import Tokens
-from jaxmem.training.base import make_base, starting_arrays
+from jaxmem.training.base import is_fully_sharded, make_base, starting_arrays
 from jaxmem.training.config import Training
 from jaxmem.training.gradient import ShardedBatch
 from jaxmem.training.groups import answer_group, played_together
@@ -96,7 +96,8 @@ def lowered_programs(
     training = jax.eval_shape(train_state, params.rule)
     training = _shaped(training, shardings(training, mesh, master=True))
     frozen = GrpoConstants(base, params._replace(model=None, rule=None))  # type: ignore[arg-type]
-    frozen, params = (_shaped(tree, shardings(tree, mesh)) for tree in (frozen, params))
+    frozen = _shaped(frozen, shardings(frozen, mesh, master=is_fully_sharded(config)))
+    params = _shaped(params, shardings(params, mesh))
     first = bytes_on_a_device(training.trainable)  # the trainer keeps them as they started
     held = first + bytes_on_a_device((training, frozen))
 

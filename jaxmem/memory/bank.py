@@ -13,12 +13,13 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmem.batching import take
 from jaxmem.memory.factorisations import dot
-from jaxmem.memory.gate import Encoder, gates, overlaps, question_keys, without_mark
+from jaxmem.memory.gate import NEAREST, Encoder, gates, overlaps, question_keys, without_mark
 from jaxmem.memory.rows import CONTEXT
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Delta
 from jaxmem.models.slots import OpenSlots
 from jaxmem.tokens import Tokens, join
+from jaxmem_kernels import nearest_keys
 
 LONGEST_ANSWER = 256  # tokens that a question can open
 BAG = CONTEXT + 32
@@ -149,11 +150,22 @@ def open_gate(model: Decoder, fast_weights: Bank | Delta, questions: Tokens | No
     """
     if not isinstance(fast_weights, Bank):
         return fast_weights
-    return (
-        {}
-        if questions is None
-        else open_slots(fast_weights, slot_scores(model, fast_weights, questions))
-    )
+    return {} if questions is None else _opened(model, fast_weights, questions)
+
+
+@jax.jit
+def _opened(model: Decoder, bank: Bank, questions: Tokens) -> OpenSlots:
+    queries, bias = _score_terms(bank, questions, question_keys(model, bank.encoder, questions))
+    return open_slots(bank, *nearest_keys(queries, bank.slots.keys, bias, NEAREST))
+
+
+def _score_terms(
+    bank: Bank, questions: Tokens, keys: Float[Array, "rows key"]
+) -> tuple[Float[Array, "rows key"], Float[Array, "rows slots"]]:
+    """A score is (1 − λ) q·key + λ overlap. An empty slot or question has a key of zeros."""
+    shared = bank.overlap * overlaps(bank.encoder, questions, bank.slots.bags)
+    real = bank.slots.used & (questions.length > 0)[:, None]
+    return (1 - bank.overlap) * keys, jnp.where(real, shared, -1)
 
 
 @jax.jit
@@ -161,9 +173,8 @@ def key_scores(
     bank: Bank, questions: Tokens, keys: Float[Array, "rows key"]
 ) -> Float[Array, "rows slots"]:
     """How near each slot is to each question, up to 1. It is −1 where either is empty."""
-    shared = overlaps(bank.encoder, questions, bank.slots.bags)
-    scores = (1 - bank.overlap) * dot(keys, bank.slots.keys.T) + bank.overlap * shared
-    return jnp.where(bank.slots.used & (questions.length > 0)[:, None], scores, -1)
+    queries, bias = _score_terms(bank, questions, keys)
+    return jnp.where(bias < 0, -1, dot(queries, bank.slots.keys.T) + bias)
 
 
 @jax.jit
@@ -172,10 +183,13 @@ def slot_scores(model: Decoder, bank: Bank, questions: Tokens) -> Float[Array, "
 
 
 @jax.jit
-def open_slots(bank: Bank, scores: Float[Array, "rows slots"]) -> OpenSlots:
-    of_slots = gates(scores, bank.threshold, bank.sharpness)
-    of_entries = of_slots[:, bank.entries.owners - 1] * bank.entries.used
+def open_slots(
+    bank: Bank, top: Float[Array, "rows NEAREST"], nearest: Int[Array, "rows NEAREST"]
+) -> OpenSlots:
+    """Gathers the tokens of the slots `nearest`, whose scores are `top`."""
+    of_slots = gates(top, bank.threshold, bank.sharpness)
+    of_entries = (of_slots[..., None] * (nearest[..., None] + 1 == bank.entries.owners)).sum(1)
     opened, places = jax.lax.top_k(of_entries, min(LONGEST_ANSWER, of_entries.shape[1]))
     keys, values, _ = take(bank.entries, places)
     centres = jnp.broadcast_to(bank.encoder.means[1], keys[:, 0].shape)
-    return OpenSlots(keys, values, opened, of_slots.sum(1), scores.max(1), centres)
+    return OpenSlots(keys, values, opened, of_slots.sum(1), top[:, 0], centres)

@@ -152,16 +152,14 @@ def overlaps(
 
 
 def gates(
-    scores: Float[Array, "rows slots"], threshold: Array, sharpness: Array
-) -> Float[Array, "rows slots"]:
-    """gᵢ = wᵢ / (1 + Σ w), where wᵢ = exp(β max(sᵢ − θ, 0)) − 1 for the nearest few, and else 0.
+    top: Float[Array, "rows NEAREST"], threshold: Array, sharpness: Array
+) -> Float[Array, "rows NEAREST"]:
+    """gᵢ = wᵢ / (1 + Σ w), where wᵢ = exp(β max(sᵢ − θ, 0)) − 1 for the best scores, largest first.
 
     It is a softmax with an entry for "no slot", made exactly 0 at the threshold and below.
     """
-    top, places = jax.lax.top_k(scores, NEAREST)
     excess = sharpness * jax.nn.relu(top - threshold)
     largest = jax.lax.stop_gradient(excess[:, :1])
     none = jnp.exp(-largest)
     weights = jnp.where(excess > 0, jnp.exp(excess - largest) - none, 0)
-    shares = weights / (none + weights.sum(1, keepdims=True))
-    return jnp.put_along_axis(jnp.zeros_like(scores), places, shares, 1, inplace=False)
+    return weights / (none + weights.sum(1, keepdims=True))

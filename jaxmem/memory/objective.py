@@ -86,7 +86,7 @@ def measure_fit(
     """
     shared = run_prefix(split, fast_weights).cache if shared is None else shared
     tail = run_tail(split, batch, hidden, fast_weights, shared, batch.places)
-    logits = split.model.unembed(tail.hidden[0])
+    logits = split.model.unembed_step(tail.hidden[0])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.ids)
     return Fit(
         losses * batch.targets.mask, logits.argmax(-1) == batch.targets.ids, take(tail.keys, 0)

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from jaxmem.batching import take
 from jaxmem.errors import require, require_positive, unknown
 from jaxmem.models.attention import at_least_float32
+from jaxmem.models.collectives import unsharded
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import FastWeights, LowRank, Site
 from jaxmem.models.parts import PROJECTIONS, projection_shape, projections_of
@@ -166,4 +167,5 @@ def with_factors(model: Decoder, factors: Factors) -> Decoder:
         return model
     layers, rank = max(b.shape[:2] for _, b in factors.values())
     adapter = Adapter(rank=rank, alpha=rank, top_layers=layers)
-    return adapter.merged(model, factors, jax.tree.map(jnp.zeros_like, factors))
+    whole = unsharded(model, model.config.width)
+    return adapter.merged(whole, factors, jax.tree.map(jnp.zeros_like, factors))

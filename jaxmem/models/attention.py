@@ -12,10 +12,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import in_batches, take
 from jaxmem.models.config import DecoderConfig, LinearScaling
+from jaxmem_kernels.attention import Attention, fused_attention
+from jaxmem_kernels.choice import Problem, chosen
 from jaxmem_kernels.reference import precision_for
+from jaxmem_kernels.tuning import Trial
 
 QUERY_BLOCK = 256
 """Queries are scored this many at a time, so memory is linear in the length of the context."""
+FUSED_FROM = 1024
+"""From so many tokens, a pass uses fused attention where the device has it."""
 
 
 class KV(NamedTuple):
@@ -86,11 +91,13 @@ def make_layout(
 ) -> Layout:
     """For a pass over the `time` slots from `start` on."""
     positions = positions_in(mask, segments) + (0 if prefix_mask is None else prefix_mask.sum())
-    new = jax.lax.dynamic_slice_in_dim(positions, start, time, 1).astype(jnp.float32)
+    new = jax.lax.dynamic_slice_in_dim(positions, start, time, 1)[:, None]
+    longest = mask.shape[1] + (0 if prefix_mask is None else prefix_mask.shape[1])
 
     def rotation(config: DecoderConfig) -> Rotation:
-        angles = new[:, None, :, None] * rotary_frequencies(config)
-        return Rotation(jnp.cos(angles), jnp.sin(angles))
+        """From a table: XLA would compute a cosine again for each head of each layer."""
+        angles = np.arange(longest, dtype=np.float32)[:, None] * rotary_frequencies(config)
+        return Rotation(*(jnp.take(f(angles), new, 0, mode="clip") for f in (np.cos, np.sin)))
 
     local = None
     if config.sliding:
@@ -117,6 +124,9 @@ def attend(
     All rows read the one copy of `prefix`, which comes before their own.
     """
     time = queries.shape[2]
+    whole = time == layout.mask.shape[1] and layout.segments is None
+    if whole and time >= FUSED_FROM and (fused := _fused_for(queries, own, window)):
+        return _attend_fused(fused, queries, own, prefix, layout, window)
     grouped = rearrange(queries, "r (h g) t d -> t r h g d", h=own.keys.shape[1])
     slots = layout.start + jnp.arange(time)
     if time <= QUERY_BLOCK:
@@ -129,6 +139,51 @@ def attend(
         blocks = jax.lax.map(block, in_batches((grouped, slots), QUERY_BLOCK))
         mixed = rearrange(blocks, "blocks t ... -> (blocks t) ...")[:time]
     return rearrange(mixed, "t r h g d -> r (h g) t d")
+
+
+def _fused_for(queries: Array, own: KV, window: int | None) -> Attention | None:
+    (_, heads, time, width), stored = queries.shape, own.keys.dtype
+
+    def unpadded(kv: Array, queries: Array) -> Array:
+        mask = jnp.ones((1, time), bool)
+        layout = Layout(None, None, positions_in(mask, None), 0, mask, None, None)  # type: ignore[arg-type]
+        return attend(queries * width**-0.5, KV(*kv), None, layout, window)
+
+    kv = jax.ShapeDtypeStruct((2, 1, *own.keys.shape[1:]), stored)
+    trial = Trial(
+        unpadded, [kv, jax.ShapeDtypeStruct((1, heads, time, width), queries.dtype)], True
+    )
+    problem = Problem(
+        "attention", "window" if window else "causal", heads, width, time, stored.name
+    )
+    return fused_attention(chosen(problem, "auto", trial, queries))
+
+
+def _attend_fused(
+    fused: Attention,
+    queries: Array,
+    own: KV,
+    prefix: KV | None,
+    layout: Layout,
+    window: int | None,
+) -> Array:
+    """With the prefix before each row and all padding moved after it, the mask is only causal."""
+    (rows, _, time, _), mask = queries.shape, layout.mask
+    if prefix is not None and layout.prefix_mask is not None:
+
+        def after(shared: Array, x: Array, axis: int = 2) -> Array:
+            return jnp.concatenate([jnp.repeat(shared, rows, 0), x], axis)
+
+        own, mask = KV(*map(after, prefix, own)), after(layout.prefix_mask, mask, 1)
+        queries = jnp.pad(queries, [(0, 0), (0, 0), (mask.shape[1] - time, 0), (0, 0)])
+
+    def in_order(x: Array, order: Int[Array, "rows tokens"]) -> Array:
+        return jax.vmap(lambda row, places: row[:, places])(x, order)
+
+    order = jnp.argsort(~mask, axis=1, stable=True)
+    q, k, v = (in_order(x.astype(own.keys.dtype), order) for x in (queries, *own))
+    mixed = fused(q, k, v, window)
+    return in_order(mixed, jnp.argsort(order, axis=1)[:, -time:]).astype(queries.dtype)
 
 
 def _attend_block(

@@ -55,7 +55,7 @@ def load_model(
     Raises:
         InputError: naming the unsupported setting, or the missing or misshapen tensor.
     """
-    in_int8, dtype = _name(dtype) == "int8", resolve_dtype(dtype)
+    quantised, dtype = _name(dtype) == "int8", resolve_dtype(dtype)
     config = load_config(model)  # first, so that a refusal costs no download
     folder = checkpoint_folder(model, weights=True)
     files = {
@@ -76,7 +76,7 @@ def load_model(
 
     source = from_stored(config, stored)
     scan_layers = jax.default_backend() != "cpu" if scan_layers is None else scan_layers
-    decoder = Decoder(config, _in_int8(source) if in_int8 else source, scan_layers=scan_layers)
+    decoder = Decoder(config, in_int8(source) if quantised else source, scan_layers=scan_layers)
     # Some exporters also save the rotary table, or a copy of a tied head.
     for tensor in unread:
         require(
@@ -86,7 +86,7 @@ def load_model(
     return placed(decoder, mesh, master=master)
 
 
-def _in_int8(floats: Source) -> Source:
+def in_int8(floats: Source) -> Source:
     """Quantises each projection as it is read, so that no more than one is held as floats."""
     scales: dict[str, Array] = {}
     projections = tuple(f".{place.checkpoint_name}.weight" for place in PROJECTIONS.values())

@@ -1,15 +1,20 @@
-"""Tensor-parallel collectives, between replicated and sharded values on the `model` axis.
+"""Collectives, between replicated and sharded values. All but the last are on the `model` axis.
 
 A replicated value's gradient is replicated too. Each operation's gradient is its conjugate's
 forward pass, so they have gradients of every order (Shoeybi et al., arXiv 1909.08053, section 3).
 """
 
 from functools import partial
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array
 
-from jaxmem.models.mesh import MODEL
+from jaxmem.models.mesh import DATA, MODEL
+
+Tree = TypeVar("Tree")
 
 
 @jax.custom_vjp
@@ -38,3 +43,38 @@ fan_out.defvjp(lambda x: (fan_out(x), None), lambda _, g: (add_up(g),))
 add_up.defvjp(lambda x: (add_up(x), None), lambda _, g: (fan_out(g),))
 own_part.defvjp(lambda x, axis: (own_part(x, axis), None), lambda axis, _, g: (gather(g, axis),))
 gather.defvjp(lambda x, axis: (gather(x, axis), None), lambda axis, _, g: (own_part(g, axis),))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _gather_over_data(x: Array, axis: int) -> Array:
+    return jax.lax.all_gather(x, DATA, axis=axis, tiled=True)
+
+
+def _scatter_sum(axis: int, _: None, gradient: Array) -> tuple[Array]:
+    """Each row of the mesh has its own episodes' gradient. Their sum is taken in float32."""
+    wide = gradient.astype(jnp.promote_types(gradient.dtype, jnp.float32))
+    part = jax.lax.psum_scatter(wide, DATA, scatter_dimension=axis, tiled=True)
+    return (part.astype(gradient.dtype),)
+
+
+_gather_over_data.defvjp(lambda x, axis: (_gather_over_data(x, axis), None), _scatter_sum)
+
+
+def unsharded(params: Tree, width: int) -> Tree:
+    """Under `shard_map`, gathers any weights that are sharded over `data`, for one use (FSDP).
+
+    Every row of the mesh must get here together: see `in_lockstep`.
+    """
+
+    def is_param(x: Any) -> bool:
+        return isinstance(x, nnx.Param)
+
+    def whole(param: Any) -> Any:
+        if not is_param(param) or "embed" not in (axes := param.logical_axes):
+            return param
+        axis = param.ndim - len(axes) + axes.index("embed")
+        if param.shape[axis] == width:
+            return param
+        return jax.tree.map(lambda x: _gather_over_data(x, axis), param)
+
+    return jax.tree.map(whole, params, is_leaf=is_param)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmem.batching import take
 from jaxmem.models.attention import at_least_float32
-from jaxmem.models.collectives import add_up, fan_out, gather
+from jaxmem.models.collectives import add_up, fan_out, gather, unsharded
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.layers import Layer
@@ -92,7 +92,8 @@ class Decoder(nnx.Module):
 
     def embed(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
         """In at least float32, as all activations are: only a product's inputs are rounded."""
-        return self._look_up(self.embedding[...], ids) * self.config.embedding_scale
+        table = unsharded(self.embedding, self.config.width)[...]
+        return self._look_up(table, ids) * self.config.embedding_scale
 
     def unembed(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
         """Logits, in at least float32."""
@@ -112,7 +113,7 @@ class Decoder(nnx.Module):
         return self._look_up(self.head_table(), ids) * self.norm.gain
 
     def head_table(self) -> Float[Array, "vocab width"]:
-        return (self.embedding if self.head is None else self.head)[...]
+        return unsharded(self.embedding if self.head is None else self.head, self.config.width)[...]
 
     def _look_up(self, table: Array, ids: Array) -> Array:
         """Under `shard_map`, `table` may be a device's own part of the vocabulary."""

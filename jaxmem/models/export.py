@@ -1,11 +1,13 @@
 """Writing a decoder as a Hugging Face checkpoint."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from jaxtyping import Array
 
 from jaxmem.data.files import read_json_object, write_bytes, write_text
 from jaxmem.data.hub import TEXT_FILES
@@ -15,6 +17,7 @@ from jaxmem.models.mesh import off_the_mesh
 from jaxmem.models.processes import leads
 from jaxmem.models.stored import to_stored
 
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OPTIONAL_FILES = (
     "chat_template.jinja",
     "generation_config.json",
@@ -23,17 +26,45 @@ _OPTIONAL_FILES = (
 )
 
 
-def write_tensors(model: Decoder, folder: Path, keep: bool = True) -> None:
-    """Writes a decoder's weights as `model.safetensors`, under their Hugging Face names.
+def _in_shards(model: Decoder, limit: int) -> list[dict[str, Array]]:
+    """Runs of tensors of up to `limit` bytes. A layer stays whole, since some are stored fused."""
+    shards, room = list[dict[str, Array]](), 0
+    for _, named in itertools.groupby(model.tensors(), lambda x: x[0].split(".")[:3]):
+        part = dict(named)
+        size = sum(x.nbytes for x in part.values())
+        if size > room:
+            shards, room = [*shards, {}], limit
+        shards[-1] |= part
+        room -= size
+    return shards
+
+
+def write_tensors(
+    model: Decoder, folder: Path, keep: bool = True, shard_bytes: int = 2 * 10**9
+) -> None:
+    """Writes a decoder's weights as safetensors, under their Hugging Face names.
 
     Args:
         model: the decoder, which may be sharded.
-        folder: where to write the file.
+        folder: where to write `model.safetensors`, or several such files and their index.
         keep: if false, this process only joins in gathering from the mesh, and writes no tensors.
+        shard_bytes: the size of a file. The host holds one file's tensors at a time.
     """
-    fetched = ((name, np.ascontiguousarray(off_the_mesh(x))) for name, x in model.tensors())
-    arrays = dict(to_stored(model.config, {name: x for name, x in fetched if keep}))
-    write_bytes(folder / "model.safetensors", safetensors.numpy.save(arrays, {"format": "pt"}))
+    shards, files, total = _in_shards(model, shard_bytes), dict[str, str](), 0
+    (folder / _INDEX).unlink(missing_ok=True)  # so that no mix of two exports can be loaded
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else _SINGLE
+        fetched = ((name, np.ascontiguousarray(off_the_mesh(x))) for name, x in shard.items())
+        arrays = dict(to_stored(model.config, {name: x for name, x in fetched if keep}))
+        write_bytes(folder / file, safetensors.numpy.save(arrays, {"format": "pt"}))
+        files |= dict.fromkeys(arrays, file)
+        total += sum(x.nbytes for x in arrays.values())
+    if shards[1:]:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        write_text(folder / _INDEX, json.dumps(index, indent=2))
+    for path in (folder / _SINGLE, *folder.glob("model-?????-of-?????.safetensors")):
+        if path.name not in files.values():
+            path.unlink(missing_ok=True)
 
 
 def export_model(model: Decoder, base: Path, folder: Path) -> None:

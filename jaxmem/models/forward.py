@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.models.attention import KV, Layout, make_layout
-from jaxmem.models.collectives import gather, own_part
+from jaxmem.models.collectives import gather, own_part, unsharded
 from jaxmem.models.decoder import Decoder, Run
 from jaxmem.models.fast_weights import Delta, FastWeights, LowRank, Site, in_layers
 from jaxmem.models.layers import Layer, LayerCache, LayerOutput, at_places
@@ -34,6 +34,18 @@ class Cache(NamedTuple):
 
         runs = tuple(KV(*map(pad, run)) if isinstance(run, KV) else run for run in self.runs)
         return Cache(runs, jnp.pad(self.mask, [(0, 0), (0, slots)]))
+
+
+def empty_cache(runs: Sequence[Run], rows: int, slots: int, prefix: Cache | None) -> Cache:
+    """No row has read a token yet. A recurrent state starts as the prefix left it."""
+
+    def of(index: int, run: Run) -> LayerCache:
+        empty = run.params.empty_cache(rows, slots)
+        start = empty if prefix is None or isinstance(empty, KV) else prefix.runs[index]
+        stack = (len(run.layers),) * (len(run.layers) > 1)
+        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, stack + like.shape), start, empty)
+
+    return Cache(tuple(map(of, range(len(runs)), runs)), jnp.zeros((rows, slots), bool))
 
 
 class Pass(NamedTuple):
@@ -110,7 +122,7 @@ def _call_layer(
     changes: dict[str, LowRank],
     places: Array | None = None,
 ) -> LayerOutput:
-    return layer(hidden, layout, own, shared, changes, places)
+    return unsharded(layer, layer.config.width)(hidden, layout, own, shared, changes, places)
 
 
 def _call_layer_again(layer: Layer, hidden: Array, *rest: Any) -> LayerOutput:

@@ -27,8 +27,8 @@ def quantise(
 
 
 def int8_product(
-    x: Float[Array, "*rows inputs"], q: Array, scale: Float[Array, "outputs"], by_output: bool
-) -> Float[Array, "*rows outputs"]:
+    x: Float[Array, "rows time inputs"], q: Array, scale: Float[Array, "outputs"], by_output: bool
+) -> Float[Array, "rows time outputs"]:
     """x·W. `q` is [outputs, inputs] if `by_output`, as on a CPU, and else [inputs, outputs].
 
     An accelerator widens Q inside the product. A CPU would first write out all of it as floats,
@@ -41,6 +41,12 @@ def int8_product(
     )
     if not by_output:
         return dot(rounded, q, (((last,), (0,)), ((), ()))) * scale
+    if x.shape[-2] == 1 and len(x) <= _BLOCK // 4:  # a decoding step
+        # XLA makes one loop of this sum, which widens Q in registers. It would write out the terms
+        # if there were an axis of length 1, or if two products shared x.
+        q, wide = jax.lax.optimization_barrier((q, rounded.astype(x.dtype).squeeze()))
+        y = jax.lax.optimization_barrier((q.astype(x.dtype) * wide[..., None, :]).sum(-1))
+        return y.reshape(*x.shape[:-1], -1) * scale
     blocks = rearrange(q, "(blocks o) i -> blocks o i", o=math.gcd(len(q), _BLOCK))
     # A product's right side is first copied into tiles, so that should be the smaller one.
     few = math.prod(x.shape[:-1]) < _BLOCK // 2

@@ -94,6 +94,14 @@ class Layer(nnx.Module):
         parts += [self.delta_net, self.experts]
         return (named for part in parts if part is not None for named in part.tensors())
 
+    def empty_cache(self, rows: int, slots: int) -> LayerCache:
+        """For one layer, even if this is a stack of them."""
+        if self.delta_net is not None:
+            return self.delta_net.empty(rows)
+        keys, width = self.projections["k"], self.config.head_width
+        heads = keys.weight.shape[-2 if keys.by_output else -1] // width  # this device's own
+        return KV(*(jnp.zeros((rows, heads, slots, width), keys.dtype) for _ in KV._fields))
+
     def __call__(
         self,
         x: Float[Array, "rows time width"],

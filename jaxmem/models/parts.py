@@ -18,7 +18,7 @@ from jaxmem.models.int8 import int8_product
 from jaxmem_kernels import low_rank_projection, projection
 from jaxmem_kernels.reference import exact_product, precision_for
 
-_FEW_TOKENS = 48  # up to so many, `weights_first` is the faster product
+_FEW_TOKENS = 128  # up to so many, `weights_first` is the faster product
 
 Source = Callable[[str, tuple[int, ...]], Array]
 """Gives the parameter with a Hugging Face name and shape: from a checkpoint, or at random."""
@@ -154,14 +154,17 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "rows time inputs"], change: LowRank | None = None) -> Array:
         x = fan_out(x) if self.splits_outputs else x
         rows, time, _ = x.shape
-        if self.scale is not None:
-            y = int8_product(x, self.weight[...], self.scale[...], self.by_output)
-            y += 0 if change is None else reduce(exact_product, self.part_of(change), x)
-        elif self.by_output and (time == 1 or (change is None and rows * time <= _FEW_TOKENS)):
-            y = weights_first(x, self.weight[...])
-            y += 0 if change is None else reduce(exact_product, self.part_of(change), x)
-        elif change is not None:
-            y = low_rank_projection(x, self.matrix, *self.part_of(change))
+        few = time == 1 or (change is None and rows * time <= _FEW_TOKENS)
+        change = change and self.part_of(change)
+        if self.scale is not None or (self.by_output and few):
+            w = self.weight[...]
+            if self.scale is None:
+                y = weights_first(x, w)
+            else:
+                y = int8_product(x, w, self.scale[...], self.by_output)
+            y += reduce(exact_product, change, x) if change else 0
+        elif change:
+            y = low_rank_projection(x, self.matrix, *change)
         else:
             y = projection(x, self.matrix)
         y = add_up(y) if self.splits_inputs else y

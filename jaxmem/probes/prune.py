@@ -173,7 +173,8 @@ def prune(
             "after": after,
         }
         report("saving", 0, 1)
-        (out / "model.safetensors").unlink(missing_ok=True)  # no other model is ever beside these
+        for old in out.glob("model*.safetensors*"):  # no other model is ever beside these results
+            old.unlink()
         write_text(out / _RESULT, json.dumps(result))
         export_model(jax.tree.map(_narrowest, without_heads(whole, removed[select])), base, out)
     return result

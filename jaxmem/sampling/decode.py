@@ -1,7 +1,8 @@
 """One step of KV-cached decoding, and `generate`, which runs it in a `while_loop`."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
@@ -12,11 +13,14 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmem.batching import in_any, take
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Delta, in_layers
-from jaxmem.models.forward import Cache, forward
+from jaxmem.models.forward import Cache, empty_cache, forward
 from jaxmem.sampling.constraints import Constraint
 from jaxmem.sampling.flow import Guide, guided_token
 from jaxmem.sampling.sampler import GREEDY, Sampler
-from jaxmem.tokens import Tokens
+from jaxmem.tokens import Tokens, join
+
+X = TypeVar("X")
+_MOST_CHUNKS, _LEAST_CHUNK = 8, 32  # with fewer tokens than that, a CPU waits for the weights
 
 
 class Generation(NamedTuple):
@@ -76,7 +80,51 @@ def decode_step(
         The next state, and a `Generation` whose arrays have the shape [rows]. It is zero in rows
             that had already finished.
     """
-    model, fast_weights, keys, constraint, sampler, prefix, guide = policy
+    cache, hidden = _read(policy, state.cache, tokens, start)
+    return _draw(policy, state._replace(cache=cache), hidden)
+
+
+def _read(
+    policy: Policy, cache: Cache | None, tokens: Tokens, start: Int[Array, ""] | int
+) -> tuple[Cache, Float[Array, "rows width"]]:
+    """The cache with the tokens in it, and the state at each row's last one."""
+    after = forward(
+        policy.model, tokens, policy.fast_weights, prefix=policy.prefix, cache=cache, start=start
+    )
+    if tokens.width == 1:
+        return after.cache, after.hidden[:, 0]
+    last = jnp.where(tokens.mask, jnp.arange(tokens.width), 0).max(1)
+    return after.cache, after.hidden[jnp.arange(len(last)), last]
+
+
+def _read_prompts(policy: Policy, prompts: Tokens) -> tuple[Cache, Float[Array, "rows width"]]:
+    """`_read`, from an empty cache. A CPU would pay for each token of padding, so it reads a chunk
+    of columns at a time, and stops at the end of the longest prompt."""
+    model, (rows, width) = policy.model, prompts.ids.shape
+    size = max(-(-width // _MOST_CHUNKS), -(-_LEAST_CHUNK // rows), 2)
+    if 2 * size > width or jax.default_backend() != "cpu":
+        return _read(policy, None, prompts, 0)
+    prompts = join(prompts.pack(), Tokens.empty(-width % size))
+    runs = model.runs_for(in_layers(policy.fast_weights))
+
+    def read_chunk(carry: tuple[Array, Cache, Array]) -> tuple[Array, Cache, Array]:
+        start, cache, hidden = carry
+        chunk = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, 1), prompts)
+        cache, last = _read(policy, cache, chunk, start)
+        return start + size, cache, jnp.where(chunk.mask[:, :1], last, hidden)
+
+    def unread(carry: tuple[Array, Cache, Array]) -> Array:
+        return in_any((carry[0] < prompts.length).any())
+
+    cache = empty_cache(runs, rows, prompts.width, policy.prefix)
+    hidden = jnp.zeros((rows, model.config.width), model.memory_dtype)
+    return _while_squeezed(unread, read_chunk, (jnp.int32(0), cache, hidden))[1:]
+
+
+def _draw(
+    policy: Policy, state: DecodeState, hidden: Float[Array, "rows width"]
+) -> tuple[DecodeState, Generation]:
+    model, _, keys, constraint, sampler, _, guide = policy
 
     def choose(key: Array, logits: Array, at: Any) -> tuple[Array, Array, Array]:
         allowed = constraint.allowed(at)
@@ -85,18 +133,26 @@ def decode_step(
             return *guided_token(prior, posterior[0], guide.top_p), allowed.sum() > 1
         return *sampler.draw(jax.random.fold_in(key, state.step), prior), allowed.sum() > 1
 
-    after = forward(model, tokens, fast_weights, prefix=prefix, cache=state.cache, start=start)
-    hidden = after.hidden[:, 0]
-    if tokens.width > 1:
-        last = jnp.where(tokens.mask, jnp.arange(tokens.width), 0).max(1)
-        hidden = after.hidden[jnp.arange(len(last)), last]
     logits = rearrange(model.unembed_step(hidden), "(contexts r) v -> r contexts v", r=len(keys))
     ids, log_probs, chosen = jax.vmap(choose)(keys, logits, state.states)
     drawn = Generation(Tokens(ids, state.active), log_probs, chosen)
     drawn = jax.tree.map(lambda x: jnp.where(state.active, x, jnp.zeros_like(x)), drawn)
     states = jax.vmap(constraint.advance)(state.states, ids)
     active = state.active & ~jax.vmap(constraint.finished)(states)
-    return DecodeState(state.step + 1, after.cache, states, active), drawn
+    return DecodeState(state.step + 1, state.cache, states, active), drawn
+
+
+def _while_squeezed(condition: Callable[[X], Array], body: Callable[[X], X], start: X) -> X:
+    """`while_loop`, carrying no axis of length 1: XLA would copy one row's cache at each step."""
+
+    def restored(carry: X) -> X:
+        return jax.tree.map(lambda x, like: x.reshape(like.shape), carry, start)
+
+    squeezed = partial(jax.tree.map, jnp.squeeze)
+    end = jax.lax.while_loop(
+        lambda x: condition(restored(x)), lambda x: squeezed(body(restored(x))), squeezed(start)
+    )
+    return restored(end)
 
 
 @jax.jit
@@ -156,6 +212,8 @@ def generate(
     keys = key if key.ndim else jax.vmap(partial(jax.random.fold_in, key))(rows)
     policy = Policy(model, delta, keys, constraint, sampler, prefix, guide)
     contexts = [prompts] if guide is None else [prompts, guide.prompts]
+    cache, hidden = _read_prompts(policy, jax.tree.map(lambda *xs: jnp.concatenate(xs), *contexts))
+    start = DecodeState.start(constraint, prompts, cache.grow(max_tokens))
 
     def decode(carry: tuple[DecodeState, Generation]) -> tuple[DecodeState, Generation]:
         state, output = carry
@@ -163,7 +221,7 @@ def generate(
         fed = jax.tree.map(
             lambda x: jnp.tile(x[:, step - 1, None], (len(contexts), 1)), output.tokens
         )
-        state, drawn = decode_step(policy, state, fed, prompts.width + step - 1)
+        state, drawn = decode_step(policy, state, fed, cache.mask.shape[1] + step - 1)
         return state, jax.tree.map(lambda all_, x: all_.at[:, step].set(x), output, drawn)
 
     def unfinished(carry: tuple[DecodeState, Generation]) -> Array:
@@ -171,9 +229,6 @@ def generate(
         state, _ = carry
         return (state.step < max_tokens) & in_any(state.active.any())
 
-    shown = jax.tree.map(lambda *xs: jnp.concatenate(xs), *contexts)
-    state, first = decode_step(policy, DecodeState.start(constraint, prompts), shown, 0)
-    assert state.cache is not None
-    state = state._replace(cache=state.cache.grow(max_tokens))
+    state, first = _draw(policy, start, hidden)
     output = jax.tree.map(lambda x: jnp.pad(x[:, None], [(0, 0), (0, max_tokens - 1)]), first)
-    return jax.lax.while_loop(unfinished, decode, (state, output))[1]
+    return _while_squeezed(unfinished, decode, (state, output))[1]

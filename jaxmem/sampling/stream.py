@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmem.batching import bucket, take
-from jaxmem.models.attention import KV, make_layout
+from jaxmem.models.attention import make_layout
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.decoder import Decoder
 from jaxmem.models.fast_weights import Delta, FastWeights, LowRank, in_layers
@@ -177,14 +177,7 @@ class DecodeBatch:
         return rows
 
     def _empty(self, rows: int, slots: int) -> list[LayerCache]:
-        config, dtype = self._ends.config, self._ends.embedding[...].dtype
-        shape = rows, config.kv_heads, slots, config.head_width
-        return [
-            KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-            if params.delta_net is None
-            else params.delta_net.empty(rows)
-            for params, _ in self._layers
-        ]
+        return [params.empty_cache(rows, slots) for params, _ in self._layers]
 
     def _arrange(self, rows: Sequence[DecodeRow]) -> None:
         """Gives each row a place. Sizes are rounded up, so that few are compiled."""

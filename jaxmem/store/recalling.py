@@ -99,10 +99,11 @@ class Excerpt:
         return np.array([named.get(slot_name(x.question), 0) for x in self.index.all_notes]).clip(0)
 
     def opened_by(self, of_slots: np.ndarray) -> Delta:
-        nearest = np.argsort(-of_slots[: len(self.slots)], kind="stable")[:NEAREST]
+        best = np.argsort(-of_slots, kind="stable")[None, :NEAREST]
+        nearest = best[best < len(self.slots)]  # the rest of the table is empty
         with self.opened.reading() as db:
             entries = read_entries(db, self.slots, nearest, self.opened.base.model.config.width)
-        return open_slots(self.bank._replace(entries=entries), of_slots[None])
+        return open_slots(self.bank._replace(entries=entries), of_slots[best], best)
 
     def found(self, question: str, of_notes: np.ndarray | None) -> Recalled:
         lines = self.index.find(question, of_notes)

@@ -5,6 +5,9 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxmem.evaluation.agent_specs import make_specs
+from jaxmem.memory.gated import Gated
+from jaxmem.memory.sgd import Sgd
 from jaxmem.models.adapter import Adapter
 from jaxmem.models.checkpoint import resolve_dtype
 from jaxmem.models.decoder import Decoder
@@ -26,6 +29,17 @@ class BaseModel(struct.PyTreeNode):
         if "adapter" in arrays:
             return self.adapter.merged(self.model, arrays["adapter"], arrays["adapter_start"])
         return self.model
+
+
+def is_fully_sharded(config: Training) -> bool:
+    """Whether θ₀ and its reference stay sharded over `data` in an update.
+
+    The rows of the mesh must then take the same branches, which another write rule may not see to.
+    """
+    if config.objective != "grpo" or not config.learn.model:
+        return False
+    rule = make_specs([config.grpo.agent], False, config)[0].agent.reading.rule
+    return rule is None or type(rule) in (Sgd, Gated)
 
 
 def narrowed(arrays: Arrays, dtype: DTypeLike) -> Arrays:

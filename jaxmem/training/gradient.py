@@ -1,5 +1,6 @@
 """A batch's mean gradient, accumulated over micro-batches and in parallel over `data`."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int
 
-from jaxmem.batching import in_batches, map_rows
+from jaxmem.batching import in_batches, in_lockstep, map_rows
 from jaxmem.models.attention import at_least_float32
 from jaxmem.models.mesh import DATA, filling, local
 from jaxmem.models.processes import from_all
@@ -45,10 +46,12 @@ def deal(rows: Any, count: int, micro_batch: int = 1, mesh: Mesh | None = None) 
     return ShardedBatch(jax.tree.unflatten(structure, map(alike, leaves, *shapes)), joined(numbers))
 
 
-def _summed_over_data(x: Array, spec: jax.P) -> Array:
+def _summed_over_data(fully_sharded: bool, x: Array, spec: jax.P) -> Array:
     """Each device keeps the part of the sum that `spec` gives it."""
     if DATA not in spec:
         return jax.lax.psum(x, DATA)
+    if fully_sharded:  # the gradient of each gather has done it
+        return x
     return jax.lax.psum_scatter(x, DATA, scatter_dimension=tuple(spec).index(DATA), tiled=True)
 
 
@@ -60,13 +63,19 @@ def mean_gradient(
     batch: ShardedBatch,
     key: Array,
     mesh: Mesh | None = None,
+    fully_sharded: bool = False,
 ) -> tuple[Arrays, Metrics]:
-    """The gradient of the loss, and the metrics, each as a mean over the batch's examples."""
+    """The gradient of the loss, and the metrics, each as a mean over the batch's examples.
+
+    Args:
+        fully_sharded: every model stays sharded over `data`, and a layer is gathered as it runs.
+    """
     as_master = mesh and specs(trainable, mesh, master=True)
+    add_up = partial(_summed_over_data, fully_sharded)
 
     def summed(gradient: Arrays) -> Arrays:
         wide = jax.tree.map(at_least_float32, gradient)
-        return jax.tree.map(_summed_over_data, wide, as_master) if mesh else wide
+        return jax.tree.map(add_up, wide, as_master) if mesh else wide
 
     def on_a_device(shared: Any, batch: ShardedBatch) -> tuple[Arrays, Metrics]:
         trainable, frozen, key, count = shared
@@ -91,11 +100,12 @@ def mean_gradient(
     shared = trainable, frozen, key, (batch.numbers >= 0).sum()
     if mesh is None:
         return on_a_device(shared, batch)
-    # `grad` is inside, so the only sums over `data` are the two above.
-    return jax.shard_map(
-        on_a_device,
-        mesh=mesh,
-        in_specs=(specs(shared, mesh), jax.P(DATA)),
-        out_specs=(as_master, jax.P()),
-        check_vma=False,
-    )(shared, batch)
+    # `grad` is inside, so nothing is summed over `data` that is not written here or in a gather.
+    with in_lockstep(DATA) if fully_sharded else nullcontext():
+        return jax.shard_map(
+            on_a_device,
+            mesh=mesh,
+            in_specs=(specs(shared, mesh, master=fully_sharded), jax.P(DATA)),
+            out_specs=(as_master, jax.P()),
+            check_vma=False,
+        )(shared, batch)

@@ -19,8 +19,10 @@ from jaxmem.evaluation.agent_specs import make_specs
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
 from jaxmem.evaluation.scoring import share_held
 from jaxmem.models.checkpoint import load_model
+from jaxmem.models.decoder import Decoder
+from jaxmem.models.mesh import local
 from jaxmem.models.processes import from_all, in_all, my_share
-from jaxmem.models.sharding import mesh_of
+from jaxmem.models.sharding import mesh_of, placed
 from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.rollout.adapters import save_adapter
 from jaxmem.rollout.agents import Agent, seed_key
@@ -187,10 +189,15 @@ class _Player:
         return [played.result.score]
 
 
+def _whole(model: Decoder) -> Decoder:
+    """On this process's rows of the mesh, with a copy in each."""
+    return placed(model, local(mesh_of(model)))
+
+
 def _examiner(config: Training, base: BaseModel, tokenizer: Tokenizer) -> QuizWriter:
     settings = config.credit.fine_mem
     if not settings.model:
-        return QuizWriter(config, base.model, tokenizer, settings.questions)
+        return QuizWriter(config, _whole(base.model), tokenizer, settings.questions)
     model = load_model(settings.model, config.dtype)
     return QuizWriter(config, model, load_tokenizer(settings.model), settings.questions)
 
@@ -214,7 +221,7 @@ def grpo_objective(
     }
     require_kinds(settings, [kind for kind, part in parts.items() if part])
     require_fit(config, agent, episodes)
-    params = prepare(agent, base.model, tokenizer, seed_key(config.seed))
+    params = prepare(agent, _whole(base.model), tokenizer, seed_key(config.seed))
 
     questions = 1 if agent.reading.question_aware else settings.questions
     in_training: _Play

@@ -21,7 +21,7 @@ from jaxmem.models.checkpoint import resolve_dtype
 from jaxmem.models.mesh import compiler_options, local, off_the_mesh
 from jaxmem.models.processes import from_all
 from jaxmem.models.sharding import placed
-from jaxmem.training.base import narrowed
+from jaxmem.training.base import is_fully_sharded, narrowed
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
 from jaxmem.training.gradient import deal
@@ -54,7 +54,8 @@ def batches(examples: Sequence[Any], size: int, seed: int) -> grain.DatasetItera
 def update_step(config: Training, measure: Measure, mesh: Mesh | None) -> Any:
     """`update`, compiled. The new state takes the memory of the old."""
     fixed = measure, make_optimizer(config), config.micro_batch
-    step = partial(update, *fixed, mesh=mesh, dtype=resolve_dtype(config.dtype))
+    dtype, fully_sharded = resolve_dtype(config.dtype), is_fully_sharded(config)
+    step = partial(update, *fixed, mesh=mesh, dtype=dtype, fully_sharded=fully_sharded)
     return jax.jit(step, donate_argnums=0, compiler_options=compiler_options(mesh))
 
 
@@ -73,7 +74,7 @@ def optimise(
 
     take_update, frozen = (
         update_step(config, objective.measure, mesh),
-        placed(objective.frozen, mesh),
+        placed(objective.frozen, mesh, master=is_fully_sharded(config)),
     )
     data = batches(splits["train"], config.batch, config.seed)
     state = TrainState(*owned((objective.trainable, (), key, jnp.int32(0), objective.kept)))

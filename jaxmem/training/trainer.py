@@ -24,7 +24,7 @@ from jaxmem.rollout.agents import seed_key
 from jaxmem.rollout.params import require_fit
 from jaxmem.rollout.upgrades import as_begun
 from jaxmem.settings import TOY, flatten, with_defaults
-from jaxmem.training.base import make_base, starting_arrays
+from jaxmem.training.base import is_fully_sharded, make_base, starting_arrays
 from jaxmem.training.checkpoints import Checkpoints
 from jaxmem.training.config import Training
 from jaxmem.training.extractor import extractor_objective
@@ -93,7 +93,8 @@ def train(
         else:
             master = load_model(source, config.dtype, mesh=local(mesh))
         report("preparing", 0, 1)
-        base, tokenizer = placed(make_base(config, master), local(mesh)), load_tokenizer(source)
+        base, tokenizer = make_base(config, master), load_tokenizer(source)
+        base = base if is_fully_sharded(config) else placed(base, local(mesh))
         caching = {"report": report} if config.objective in ("meta", "gate") else {}
         objective = _OBJECTIVES[config.objective](
             config, base, tokenizer, splits, folder, **caching

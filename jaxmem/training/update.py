@@ -61,6 +61,7 @@ def update(
     *,
     mesh: Mesh | None = None,
     dtype: DTypeLike = jnp.float32,
+    fully_sharded: bool = False,
 ) -> tuple[TrainState, Metrics]:
     """A step that is not finite changes neither the parameters nor the optimiser."""
     key, step_key = jax.random.split(state.key)
@@ -70,7 +71,7 @@ def update(
 
     working, constants = narrowed(state.trainable, dtype), (state.kept, frozen)
     gradient, metrics = mean_gradient(
-        with_kept, micro_batch, working, constants, batch, step_key, mesh
+        with_kept, micro_batch, working, constants, batch, step_key, mesh, fully_sharded
     )
     decaying = dict(state.trainable)
     if "adapter_start" in state.kept:  # an adapter changes nothing at its start, and not at 0

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxmem_kernels.attention import dot_product_attention
 from jaxmem_kernels.delta.gpu import delta_rule
 from jaxmem_kernels.delta.reference import Steps
 from jaxmem_kernels.kernel import Members, groups_of, padded
+from jaxmem_kernels.nearest.gpu import nearest
 from jaxmem_kernels.tensor_cores import PIECES, SIDE, multiply, registers, swizzled
 
 
@@ -105,3 +107,13 @@ class Gpu:
         self, steps: Steps, state: jax.Array, erase: bool
     ) -> tuple[jax.Array, jax.Array]:
         return delta_rule(steps, state, erase, self.interpret)
+
+    def nearest(self, queries: jax.Array, keys: jax.Array, bias: jax.Array, k: int) -> jax.Array:
+        return nearest(queries, keys, bias, k, self.interpret)
+
+    def attend(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None
+    ) -> jax.Array:
+        return dot_product_attention(
+            queries, keys, values, window, "xla" if self.interpret else "cudnn"
+        )

@@ -29,7 +29,7 @@ class Members(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A hashable value. All results are float32."""
+    """A hashable value. Sums are float32."""
 
     def project(
         self, x: jax.Array, w: jax.Array | None, a: jax.Array, b: jax.Array, members: Members | None
@@ -43,6 +43,14 @@ class Kernels(Protocol):
         self, steps: Steps, state: jax.Array, erase: bool
     ) -> tuple[jax.Array, jax.Array]:
         """The outputs and the last state. These have heads, and no groups."""
+
+    def nearest(self, queries: jax.Array, keys: jax.Array, bias: jax.Array, k: int) -> jax.Array:
+        """The places of each row's k largest of queries·keysᵀ + bias."""
+
+    def attend(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None
+    ) -> jax.Array:
+        """See `attention.py`. It has rows, and no groups, and keeps its operands' type."""
 
 
 def padded(x: jax.Array, rows: int, columns: int) -> jax.Array:

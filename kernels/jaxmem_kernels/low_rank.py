@@ -1,12 +1,16 @@
 """The two operations, each for one episode. `vmap` gives every episode its own A, B or both."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
 from jaxmem_kernels import gradients, reference
-from jaxmem_kernels.choice import Implementation, Problem, chosen, kernels_for
+from jaxmem_kernels.choice import DECODE_TOKENS, Implementation, Problem, chosen, kernels_for
+from jaxmem_kernels.kernel import Kernels
+from jaxmem_kernels.operands import check_shapes, check_types
+from jaxmem_kernels.tuning import EPISODES, Trial
 
 
 def low_rank_projection(
@@ -31,12 +35,12 @@ def low_rank_projection(
     Returns:
         y, [..., outputs].
     """
-    _check("io ir ro i", w=w, a=a, b=b, x=jax.ShapeDtypeStruct(x.shape[-1:], x.dtype))
+    check_shapes("io ir ro i", w=w, a=a, b=b, x=jax.ShapeDtypeStruct(x.shape[-1:], x.dtype))
     tokens = math.prod(x.shape[:-1])
-    kernels = kernels_for(chosen(Problem.of("projection", tokens, a, b, w), implementation))
-    if kernels is None or not (x.size and b.size):
+    kernels = _kernels("projection", tokens, a, b, w, implementation)
+    if kernels is None:
         return reference.low_rank_projection(x, w, a, b)
-    _check_types(x, w, a, b)
+    check_types(x, w, a, b)
     y = gradients.project(kernels, x.reshape(tokens, -1), w, a, b)
     return y.reshape(*x.shape[:-1], -1).astype(x.dtype)
 
@@ -63,30 +67,44 @@ def low_rank_update(
     Returns:
         The new B.
     """
-    _check("ro ti ir to", b=b, x=x, a=a, g=g)
+    check_shapes("ro ti ir to", b=b, x=x, a=a, g=g)
     if jnp.ndim(rate):
         raise ValueError(f"The rate must be a scalar, not of shape {jnp.shape(rate)}.")
-    kernels = kernels_for(chosen(Problem.of("update", len(x), a, b, x), implementation))
-    if kernels is None or not (x.size and b.size):
+    kernels = _kernels("update", len(x), a, b, x, implementation)
+    if kernels is None:
         return reference.low_rank_update(b, x, a, g, rate)
-    _check_types(b, x, a, g)
+    check_types(b, x, a, g)
     step = -jnp.asarray(rate, jnp.float32) * g
     return gradients.accumulate(kernels, b, x, a, step).astype(b.dtype)
 
 
-def _check(axes: str, **arrays: jax.Array | jax.ShapeDtypeStruct) -> None:
-    """Padding would hide a mismatch from a kernel."""
-    sizes: dict[str, int] = {}
-    for names, x in zip(axes.split(), arrays.values(), strict=True):
-        if not jnp.issubdtype(x.dtype, jnp.floating):
-            raise ValueError(f"The operands must be floating point, not {x.dtype}.")
-        pairs = zip(names, x.shape, strict=False)
-        if len(names) != x.ndim or any(sizes.setdefault(name, n) != n for name, n in pairs):
-            shapes = ", ".join(f"{name} {x.shape}" for name, x in arrays.items())
-            raise ValueError(f"These shapes do not fit together: {shapes}. For a batch, use vmap.")
+def _trial(operation: str, tokens: int, a: jax.Array, b: jax.Array, largest: jax.Array) -> Trial:
+    """Episodes with a B each. Past a few tokens, a backward pass is likely to follow."""
+    (inputs, _), outputs, tokens = a.shape, b.shape[1], min(tokens, 256)
+    own = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    x, b_each = own((EPISODES, tokens, inputs)), own((EPISODES, *b.shape))
+    if operation == "update":
+        update = jax.vmap(partial(low_rank_update, rate=0.1), (0, 0, None, 0))
+        x = x.update(dtype=largest.dtype)
+        return Trial(update, [b_each, x, own(a.shape), own((EPISODES, tokens, outputs))])
+
+    def project(b: jax.Array, x: jax.Array, w: jax.Array, a: jax.Array) -> jax.Array:
+        alike = a * a.shape[1] ** -0.5  # so that an error in either term shows
+        return jax.vmap(low_rank_projection, (0, None, None, 0))(x, w, alike, b)
+
+    w = jax.ShapeDtypeStruct(largest.shape, largest.dtype)
+    return Trial(project, [b_each, x, w, own(a.shape)], tokens > DECODE_TOKENS)
 
 
-def _check_types(*arrays: jax.Array) -> None:
-    for x in arrays:
-        if x.dtype not in (jnp.float32, jnp.bfloat16):
-            raise ValueError(f"The kernels take float32 or bfloat16, not {x.dtype}.")
+def _kernels(
+    operation: str,
+    tokens: int,
+    a: jax.Array,
+    b: jax.Array,
+    largest: jax.Array,
+    implementation: Implementation,
+) -> Kernels | None:
+    if not (tokens and a.size and b.size):
+        return None
+    call = operation, tokens, a, b, largest
+    return kernels_for(chosen(Problem.of(*call), implementation, _trial(*call), largest))

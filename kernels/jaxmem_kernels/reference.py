@@ -30,7 +30,9 @@ def exact_product(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def low_rank_projection(x: jax.Array, w: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     base = projection(x.astype(jnp.promote_types(x.dtype, jnp.float32)), w)
-    return (base + exact_product(exact_product(x, a), b)).astype(x.dtype)
+    # With x·A stored by rank, the gradient for B needs no transposed copy of the one for y.
+    by_rank = jax.lax.optimization_barrier(exact_product(jax.lax.collapse(x, 0, -1), a).T)
+    return (base + exact_product(by_rank.T, b).reshape(base.shape)).astype(x.dtype)
 
 
 def low_rank_update(

@@ -5,7 +5,7 @@ work in phases: an operand that a phase does not use keeps its index, and costs 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,22 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxmem_kernels.attention import splash_attention
 from jaxmem_kernels.delta.reference import Steps
 from jaxmem_kernels.delta.tpu import delta_rule
 from jaxmem_kernels.kernel import Members, groups_of, padded
+from jaxmem_kernels.nearest.tpu import nearest
 
 _LANES, _SUBLANES = 128, 16  # a register's shape, for bfloat16
-_VMEM = 48 * 2**20  # a v5p has 64 MiB, and a v5e or v6e 128
+_MOST_VMEM = 48 * 2**20  # all that the largest tiles can use
 _MOST_TOKENS = 512  # in a tile, so that its x·A at a rank of 2,048 leaves room for the blocks
+
+
+def vmem_budget() -> int:
+    """The bytes to ask for. A v4 has 16 MiB, a v5p 64, and a v5e or v6e 128."""
+    if not pltpu.is_tpu_device():  # interpreted, or lowered for no generation in particular
+        return _MOST_VMEM
+    return min(pltpu.get_tpu_info().vmem_capacity_bytes * 7 // 8, _MOST_VMEM)
 
 
 def _dot(left: jax.Array, right: jax.Array, over: int = 1) -> jax.Array:
@@ -136,12 +145,21 @@ class Tpu:
         tiles = pl.cdiv(tokens, min(self.tile, _MOST_TOKENS))
         return pl.cdiv(tokens, tiles * _SUBLANES) * _SUBLANES
 
+    def _overflows(self, fetched: int, held: int) -> bool:
+        """With so many numbers in blocks that are fetched, and in results and scratch space.
+
+        A fetched block is there twice, for the next step too, and as much again in a product.
+        """
+        return self.tile > _LANES and 4 * (4 * fetched + held) > vmem_budget()
+
     def _call(self, kernel: Callable[..., None], shape: tuple[int, ...], **layout: Any) -> Any:
         order: Any = ("parallel", "parallel", "arbitrary", "arbitrary")
         return pl.pallas_call(
             kernel,
             jax.ShapeDtypeStruct(shape, jnp.float32),
-            compiler_params=pltpu.CompilerParams(dimension_semantics=order, vmem_limit_bytes=_VMEM),
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=order, vmem_limit_bytes=vmem_budget()
+            ),
             interpret=self.interpret,
             **layout,
         )
@@ -152,6 +170,8 @@ class Tpu:
         (_, tokens, width), (_, rank, outputs) = x.shape, b.shape
         t, k, n = self._rows(tokens), self._side(width), self._side(outputs)
         r = self._side(pl.cdiv(rank, _LANES) * _LANES)
+        if self._overflows(k * (t + n + r) + r * n, t * (2 * n + rank + r)):
+            return replace(self, tile=self.tile // 2).project(x, w, a, b, members)
         x, a, b = padded(x, t, k), padded(a, k, r), padded(b, r, n)
         w = None if w is None else padded(w, k, n)
         inputs, ranks = x.shape[2] // k, b.shape[1] // r
@@ -190,6 +210,8 @@ class Tpu:
     def accumulate(self, b: jax.Array, x: jax.Array, a: jax.Array, g: jax.Array) -> jax.Array:
         (_, tokens, width), (_, rank, outputs) = x.shape, b.shape
         t, k, n, r = self._rows(tokens), self._side(width), self._side(outputs), _LANES
+        if self._overflows((t + r) * (k + n), r * (2 * outputs + t)):
+            return replace(self, tile=self.tile // 2).accumulate(b, x, a, g)
         b, x, a, g = padded(b, r, n), padded(x, t, k), padded(a, k, r), padded(g, t, n)
         inputs, columns = x.shape[2] // k, b.shape[2] // n
         shape = (groups_of(b, x, a, g), *b.shape[1:])
@@ -217,3 +239,11 @@ class Tpu:
         self, steps: Steps, state: jax.Array, erase: bool
     ) -> tuple[jax.Array, jax.Array]:
         return delta_rule(steps, state, erase, self.interpret)
+
+    def nearest(self, queries: jax.Array, keys: jax.Array, bias: jax.Array, k: int) -> jax.Array:
+        return nearest(queries, keys, bias, k, self.interpret)
+
+    def attend(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None
+    ) -> jax.Array:
+        return splash_attention(queries, keys, values, window, self.interpret)

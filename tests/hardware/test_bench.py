@@ -98,10 +98,11 @@ def test_every_case_is_checked_timed_and_drawn(tmp_path, fresh_cache, capsys):
     main(["bench", "--shape", "tiny", "--json", "--tune", "--repeats", "2", "--plot", str(plot)])
     rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
     kinds = {row["case"].split()[0] for row in rows}
-    assert kinds == {"projection", "update", "delta", "write", "decode", "rollout"}
+    of_kernels = {"projection", "update", "read", "delta", "state"}
+    assert kinds == of_kernels | {"write", "prefill", "decode", "rollout"}
     assert all(row["fastest"] <= row["seconds"] <= row["slowest"] and row["device"] for row in rows)
     assert plot.read_bytes().startswith(b"\x89PNG")
-    assert len(json.loads((fresh_cache / "kernels.json").read_text())["fastest"]) == 16
+    assert len(json.loads((fresh_cache / "kernels.json").read_text())["fastest"]) == 17
 
 
 @pytest.mark.peers

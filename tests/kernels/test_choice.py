@@ -1,14 +1,28 @@
 import json
+import math
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxmem_kernels import choice, low_rank_projection, low_rank_update, using
+from jaxmem.hardware.shapes import SHAPES
+from jaxmem.models.attention import KV, attend, make_layout
+from jaxmem_kernels import (
+    choice,
+    gated_delta_rule,
+    low_rank,
+    low_rank_projection,
+    low_rank_update,
+    nearest_keys,
+    using,
+)
 from jaxmem_kernels.choice import Problem, chosen, remember
+from jaxmem_kernels.tpu import Tpu
 
 X, W, A, B = (jnp.ones(shape) for shape in ((3, 8), (8, 5), (8, 2), (2, 5)))
+LONG, CONFIG = jnp.ones((1, 1, 1024, 16)), SHAPES["tiny"]
 PROBLEM = Problem("projection", "decode", 8, 5, 2, "float32")
 
 
@@ -54,6 +68,75 @@ def test_using_reaches_a_function_that_was_already_traced():
         assert "pallas_call" in str(project.trace(X, W, A, B).jaxpr)
 
 
+@pytest.fixture
+def offered(monkeypatch):
+    """Candidates that stand in for an accelerator's, each with its seconds and its error."""
+
+    @dataclass(eq=False)
+    class Offered:
+        error: float = 0.0
+        calls: int = 0
+
+        def project(self, x, w, a, b, members):
+            self.calls += 1
+            xa = x @ a
+            if members:
+                xa *= members.own(*jnp.indices(xa.shape[1:]))
+            return xa @ b * (1 + self.error) + x @ w
+
+    def offer(xla, **kernels):
+        made = {name: Offered(error) for name, (_, error) in kernels.items()}
+        seconds = {"xla": xla} | {name: time for name, (time, _) in kernels.items()}
+        monkeypatch.setattr(choice, "candidates", lambda _: list(seconds))
+        for module in (choice, low_rank):
+            monkeypatch.setattr(module, "kernels_for", made.get)
+        measure = choice.measure
+        monkeypatch.setattr(
+            choice,
+            "measure",
+            lambda *x: {n: seconds[n] if t < math.inf else t for n, t in measure(*x).items()},
+        )
+        return made
+
+    return offer
+
+
+def test_auto_checks_and_times_at_first_use_inside_a_trace_and_remembers(offered, table, caplog):
+    made = offered(1.0, wrong=(0.1, 0.01), broken=(0.1, None), slow=(0.9, 0), quick=(0.5, 0))
+    project = jax.jit(jax.vmap(low_rank_projection, (None, None, None, 0)))
+    assert (project(X, W, A, jnp.stack([B, 2 * B]))[:, 0, 0] == jnp.array([24, 40])).all()
+    assert list(json.loads(table.read_text())["fastest"].values()) == ["quick"]
+    assert "wrong does not give XLA's result" in caplog.text and "broken failed" in caplog.text
+    before = {name: kernel.calls for name, kernel in made.items()}
+    low_rank_projection(X[:2], W, A, B)
+    assert [name for name, kernel in made.items() if kernel.calls > before[name]] == ["quick"]
+
+
+def test_auto_measures_once_where_it_cannot_write(offered, table, monkeypatch):
+    made = offered(1.0, slow=(2.0, 0))
+    table.touch()
+    monkeypatch.setenv("JAXMEM_CACHE", str(table))
+    low_rank_projection(X, W, A, B)
+    before = made["slow"].calls
+    low_rank_projection(X[:2], W, A, B)
+    assert made["slow"].calls == before > 0
+
+
+def test_several_processes_let_no_timing_decide(offered, monkeypatch):
+    made = offered(1.0, quick=(0.5, 0))
+    remember({PROBLEM: "quick"})
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    low_rank_projection(X, W, A, B)
+    assert made["quick"].calls == 0
+
+
+def test_a_card_with_no_kernel_is_told_so(monkeypatch, caplog):
+    card = SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="NVIDIA A100")
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    assert choice.candidates() == ["xla"] and "NVIDIA A100, XLA runs" in caplog.text
+    assert choice.candidates("attention") == ["xla", "cudnn"]
+
+
 def test_short_episodes_share_one_reading_of_w():
     @dataclass(eq=False)
     class Recorder:
@@ -89,3 +172,24 @@ def test_a_cpu_is_offered_no_interpreter():
 def test_a_mistake_is_named(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: low_rank_projection(jnp.ones((20, 8)), W.astype("bfloat16"), A, B),
+        lambda: low_rank_update(B, X, A, X @ W, 0.1),
+        lambda: nearest_keys(X, W.T, X @ W, 2),
+        lambda: gated_delta_rule(*jnp.ones((3, 5, 2, 8))),
+        lambda: attend(
+            LONG, KV(LONG, LONG), None, make_layout(CONFIG, LONG[0, ..., 0] > 0, 0, 1024)
+        ),
+    ],
+    ids=["projection", "update", "nearest", "delta", "attention"],
+)
+@pytest.mark.slow
+def test_each_operations_trial_passes_a_right_kernel(call, monkeypatch, table, caplog):
+    monkeypatch.setattr(choice, "candidates", lambda _: ["xla", Tpu(interpret=True)])
+    monkeypatch.setattr(choice, "fastest", lambda s: "xla" if max(s.values()) < math.inf else "tpu")
+    jax.eval_shape(call)
+    assert list(json.loads(table.read_text())["fastest"].values()) == ["xla"] and not caplog.text

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.extend.core import subjaxprs
 
 from jaxmem_kernels import low_rank_projection, low_rank_update
 
@@ -44,6 +45,26 @@ def test_real_shapes_lower_with_every_product_in_a_kernel(platform, case, dtype)
     target, call = {"tpu": ("tpu", "tpu_custom_call"), "gpu": ("cuda", "mosaic_gpu")}[platform]
     text = traced(platform, case, dtype).lower(lowering_platforms=(target,)).as_text()
     assert call in text and "dot_general" not in text
+
+
+def kernel_calls(jaxpr):
+    yield from (x.params for x in jaxpr.eqns if x.primitive.name == "pallas_call")
+    for inner in subjaxprs(jaxpr):
+        yield from kernel_calls(inner)
+
+
+@pytest.mark.parametrize(("chip", "mebibytes"), [("TPU v4", 16), ("TPU v5", 64)])
+def test_a_tpu_kernel_asks_for_no_more_memory_than_its_chip_has(chip, mebibytes):
+    device = jax.sharding.AbstractDevice(chip, 1, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        program = traced("tpu:1024", "8b-graft-prefill", "float32")
+    calls = list(kernel_calls(program.jaxpr.jaxpr))
+    for call in calls:
+        blocks = [x.aval.size * x.aval.dtype.itemsize for x in call["jaxpr"].invars]
+        scratch = blocks.pop()
+        assert 2 * sum(blocks) + scratch <= call["compiler_params"].vmem_limit_bytes
+        assert mebibytes / 2 < call["compiler_params"].vmem_limit_bytes / 2**20 < mebibytes
+    assert len(calls) >= 2
 
 
 @pytest.mark.cuda_compiler

@@ -86,8 +86,8 @@ def test_values_are_the_formulas_steps_from_each_row_run_alone(model, params, te
 @given(st.integers(0, 2**16), st.floats(0.05, 0.95), st.floats(1, 300))
 def test_the_gates_follow_their_formula(seed, threshold, sharpness):
     cosines = np.random.default_rng(seed).uniform(-1, 1, (3, 9)).astype(np.float32)
-    near = cosines >= np.sort(cosines)[:, -NEAREST, None]
-    weights = near * np.expm1(sharpness * np.maximum(cosines.astype(np.float64) - threshold, 0))
+    cosines = -np.sort(-cosines)[:, :NEAREST]
+    weights = np.expm1(sharpness * np.maximum(cosines.astype(np.float64) - threshold, 0))
     found = jax.jit(gates)(cosines, threshold, sharpness)
     np.testing.assert_allclose(found, weights / (1 + weights.sum(1, keepdims=True)), atol=1e-4)
     assert not found[cosines < threshold - 1e-6].any()

@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxmem
-from jaxmem.models.export import export_model
+from jaxmem.models.export import export_model, write_tensors
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.parts import PROJECTIONS
 from jaxmem.models.peft import write_adapter
@@ -28,6 +28,17 @@ def test_an_export_loads_as_the_same_model(family, scan_layers, tmp_path):
     assert_close(jaxmem.load_model(tmp_path, "float32", scan_layers=scan_layers), model, 0)
 
 
+@pytest.mark.parametrize("family", ["granite4", "qwen3_next"])  # both store some tensors fused
+def test_a_large_export_is_written_a_file_at_a_time_and_replaces_any_other(family, tmp_path):
+    changed_and_exported(REFERENCES / family, tmp_path)
+    model = jaxmem.load_model(REFERENCES / family, "float32")
+    for limit, files in ((1, model.config.layers + 2 + (model.head is not None)), (10**9, 1)):
+        write_tensors(model, tmp_path, shard_bytes=limit)
+        assert len(list(tmp_path.glob("model*.safetensors"))) == files
+        assert (tmp_path / "model.safetensors.index.json").exists() == (files > 1)
+        assert_close(jaxmem.load_model(tmp_path, "float32"), model, 0)
+
+
 @pytest.mark.peers
 @pytest.mark.parametrize("family", [*FAMILIES, "toy"])
 def test_transformers_loads_an_export_and_gives_our_logits(family, tmp_path):
@@ -39,6 +50,8 @@ def test_transformers_loads_an_export_and_gives_our_logits(family, tmp_path):
     if family == "toy":
         write_toy_checkpoint(base := tmp_path / "toy", ["Ada lives in Lima."], 0)
     model, ids = changed_and_exported(base, out), np.arange(40)[None]
+    if family == "qwen3":
+        write_tensors(model, out, shard_bytes=1)
     theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(
         out, output_loading_info=True
     )

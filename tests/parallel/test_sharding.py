@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxmem
+from jaxmem.batching import run_if
 from jaxmem.envs.stream import stream_segments
 from jaxmem.models.adapter import Adapter
 from jaxmem.models.fast_weights import Site
@@ -46,8 +47,8 @@ def mesh_of(data, model):
     return make_mesh(MeshSettings(data, model))
 
 
-def gradient_on(mesh, loss):
-    run = partial(mean_gradient, loss, 1, mesh=mesh)
+def gradient_on(mesh, loss, fully_sharded=False):
+    run = partial(mean_gradient, loss, 1, mesh=mesh, fully_sharded=fully_sharded)
     return jax.jit(run, compiler_options=compiler_options(mesh))
 
 
@@ -120,6 +121,26 @@ def test_the_gradients_of_biases_head_norms_and_an_adapter(family):
     assert_close(gradient(mesh_of(4, 2)), gradient(None))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_next"])
+def test_a_fully_sharded_gradient_when_only_some_rows_have_work(family):
+    model = jaxmem.load_model(REFERENCES / family, "float32", scan_layers=True)
+    ids = np.arange(32).reshape(8, 1, 4)
+
+    def loss(arrays, reference, ids, key):
+        def of(tokens):
+            both = (arrays["model"], reference)
+            now, then = (x.unembed(forward(x, tokens, {}, remat=True).hidden) for x in both)
+            return (now * then).mean()
+
+        return {"loss": run_if(ids[0, 0] % 3 == 0, of, jaxmem.Tokens(ids, ids >= 0))}
+
+    def gradient(mesh):
+        there = placed(model, mesh, master=True)
+        return gradient_on(mesh, loss, True)({"model": there}, there, deal(ids, 8, 1, mesh), KEY)
+
+    assert_close(gradient(mesh_of(4, 2)), gradient(None))
+
+
 @pytest.fixture(scope="module")
 def group(model, tokenizer, settings):
     changes = ["rule=sgd", "sgd.projections=['up', 'down']", "prompts.extract.reply=Done"]
@@ -170,7 +191,7 @@ def gradients(group, rollouts):
         here = placed(params, mesh)
         arrays = placed({"model": params.model, "rule": params.rule}, mesh, master=True)
         settings = replace(GRPO, remat=bool(mesh) and not kernels)
-        run = gradient_on(mesh, partial(measure, agent, settings))
+        run = gradient_on(mesh, partial(measure, agent, settings), fully_sharded=True)
         with by(kernels):
             return run(
                 arrays,

@@ -13,6 +13,7 @@ from jaxmem_kernels.choice import Implementation, Problem, chosen, kernels_for
 from jaxmem_kernels.delta.chunked import chunked
 from jaxmem_kernels.delta.reference import Steps, recurrence
 from jaxmem_kernels.kernel import Kernels
+from jaxmem_kernels.tuning import Trial
 
 _FORGETS_ALL = -1e4  # stands for −∞, which a mask's zero would turn into NaN
 
@@ -61,7 +62,10 @@ def gated_delta_rule(
     log_decays = 0 * ones if log_decays is None else jnp.maximum(log_decays, _FORGETS_ALL)
     strengths = ones if strengths is None else strengths
     steps = Steps(*map(by_time, (queries, keys, values, log_decays, strengths)))
-    kernels = kernels_for(chosen(Problem.of_delta_rule(time, *sides), implementation))
+    problem, trial = Problem.of_delta_rule(time, *sides), _trial(time, steps.keys.shape[1], *sides)
+    if implementation == "auto" and (time == 1 or dtype != jnp.float32):
+        implementation = "xla"
+    kernels = kernels_for(chosen(problem, implementation, trial, steps.keys))
     if kernels is not None and dtype != jnp.float32:
         raise ValueError(f"The kernels take float32 or bfloat16, not {dtype}.")
     run: Any = recurrence if time == 1 else partial(_by_kernel, kernels) if kernels else chunked
@@ -106,6 +110,15 @@ def delta_states(
         _, state = rule(k, k, v, decays, betas, state)
         states.append(state)
     return jnp.stack(states)
+
+
+def _trial(time: int, heads: int, key_width: int, value_width: int) -> Trial:
+    def rule(keys: jax.Array, values: jax.Array, gates: jax.Array) -> tuple[jax.Array, jax.Array]:
+        unit = keys / jnp.linalg.norm(keys, axis=-1, keepdims=True)
+        return gated_delta_rule(unit, unit, values, -0.1 * gates**2, jax.nn.sigmoid(gates))
+
+    each = ((key_width,), (value_width,), ())
+    return Trial(rule, [jax.ShapeDtypeStruct((time, heads, *x), jnp.float32) for x in each])
 
 
 def _check(queries: Any, keys: Any, values: Any, *optional: Any) -> tuple[int, ...]:
