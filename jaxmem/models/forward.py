@@ -1,5 +1,6 @@
 """Running tokens through the decoder under θ₀+Δ, with or without a cache."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmem.batching import take
 from jaxmem.models.attention import KV, Layout, make_layout
 from jaxmem.models.collectives import gather, own_part, unsharded
 from jaxmem.models.decoder import Decoder, Run
@@ -59,6 +61,13 @@ class Pass(NamedTuple):
     """The residual stream after the model's lower half, if the pass went through its last layer."""
 
 
+class _LayerInputs(NamedTuple):
+    params: Layer
+    own: LayerCache | None
+    shared: LayerCache | None
+    changes: dict[str, LowRank]
+
+
 def run_layers(
     model: Decoder,
     runs: Sequence[Run],
@@ -91,23 +100,39 @@ def run_layers(
     layout = make_layout(model.config, mask, start, time, prefix_mask, segments)
 
     call = _call_layer_again if remat else _call_layer
+
+    def inputs_of(index: int) -> _LayerInputs:
+        layer = runs[index].layers.start
+        own, shared = (None if x is None else x.runs[index] for x in (cache, prefix))
+        changes = {s.projection: c for s, c in fast_weights.items() if s.layer == layer}
+        return _LayerInputs(runs[index].params, own, shared, changes)
+
+    def form_of(index: int) -> object:
+        """Layers with alike changes are scanned, or XLA may recompute all of them at once."""
+        inputs = inputs_of(index)
+        if not (remat and inputs.changes and places is None):
+            return index
+        return jax.tree.structure(inputs), [x.shape for x in jax.tree.leaves(inputs)]
+
     caches, middle, half = [], hidden, model.config.half
     keys: dict[Site, Array] = {}
-    for index, run in enumerate(runs):
-        own = None if cache is None else cache.runs[index]
-        shared = None if prefix is None else prefix.runs[index]
+    for _, [index, *alike] in itertools.groupby(range(len(runs)), form_of):
+        run, (params, own, shared, changes) = runs[index], inputs_of(index)
         wanted, after = (places, None) if run is runs[-1] else (None, places)
-        if len(run.layers) == 1:
-            layer = run.layers.start
-            changes = {s.projection: c for s, c in fast_weights.items() if s.layer == layer}
-            hidden, kept, inputs = call(run.params, hidden, layout, own, shared, changes, wanted)
-            keys |= {Site(layer, name): at_places(x, after) for name, x in inputs.items()}
-            middle = at_places(hidden, after) if layer == half - 1 else middle
-        else:
+        if len(run.layers) > 1:
             (hidden, tapped), kept = _scan_layers(call, run, half - 1, hidden, layout, own, shared)
             hidden = at_places(hidden, wanted)
             middle = at_places(tapped, places) if half - 1 in run.layers else middle
-        caches.append(kept)
+            caches.append(kept)
+            continue
+        if alike:
+            outputs = _scan_changed(call, [*map(inputs_of, (index, *alike))], hidden, layout)
+        else:
+            outputs = [call(params, hidden, layout, own, shared, changes, wanted)]
+        for layer, (hidden, kept, inputs) in enumerate(outputs, run.layers.start):
+            keys |= {Site(layer, name): at_places(x, after) for name, x in inputs.items()}
+            middle = at_places(hidden, after) if layer == half - 1 else middle
+            caches.append(kept)
     hidden = hidden if runs else at_places(hidden, places)
     return Pass(hidden, Cache(tuple(caches), mask), keys, middle)
 
@@ -155,6 +180,18 @@ def _scan_layers(
         return (output.hidden, jnp.where(number == tap, output.hidden, tapped)), output.cache
 
     return jax.lax.scan(step, (hidden, hidden), (np.array(run.layers), run.params, own, shared))
+
+
+def _scan_changed(
+    call: Callable[..., LayerOutput], layers: list[_LayerInputs], hidden: Array, layout: Layout
+) -> list[LayerOutput]:
+    def step(hidden: Array, layer: _LayerInputs) -> tuple[Array, LayerOutput]:
+        output = call(layer.params, hidden, layout, *layer[1:])
+        return output.hidden, output
+
+    last, outputs = jax.lax.scan(step, hidden, jax.tree.map(lambda *xs: jnp.stack(xs), *layers))
+    *earlier, final = (take(outputs, number) for number in range(len(layers)))
+    return [*earlier, final._replace(hidden=last)]  # so that XLA can drop the stack of states
 
 
 def forward(

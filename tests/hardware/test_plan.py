@@ -26,21 +26,18 @@ def pod(*changes):
 
 @pytest.mark.mesh
 def test_the_papers_set_up_compiles_for_256_devices_and_only_the_update_crosses_data():
-    result = planned(POD, "--topology", "cpu:256")
+    result = planned(POD.with_stem("pod_qwen3_8b"), "--topology", "cpu:256")
     assert (result["method"], result["mesh"]) == ("compiled", {"data": 64, "model": 4})
     among = {
         name: {kind.split()[-1] for kind in program["collectives"]}
         for name, program in result["programs"].items()
     }
     assert among["read"] == among["answer"] == {"4"} and "64" in among["update"]
-    assert result["bytes_per_device"] < 32e9  # a v6e's
+    assert result["bytes_per_device"] < 16e9  # a v5e's
 
 
 @pytest.mark.libtpu
-@pytest.mark.parametrize(
-    "topology",
-    [pytest.param("v5e:16x16", marks=pytest.mark.xfail(reason="see docs/scaling.md")), "v6e:16x16"],
-)
+@pytest.mark.parametrize("topology", ["v5e:16x16", "v6e:16x16"])
 def test_the_papers_set_up_fits_a_slice(topology):
     assert planned(POD, "--topology", topology)["fits"]
 

@@ -32,6 +32,18 @@ def test_fast_weights_equal_a_checkpoint_with_them_merged(checkpoint, tmp_path, 
     assert_close(jaxmem.logits(model, IDS, delta), jaxmem.logits(merged, IDS))
 
 
+def test_rematerialising_alike_changed_layers_changes_no_output_or_gradient(model):
+    delta = random_delta(model, 0, [Site(layer, "up") for layer in range(model.config.layers)])
+
+    def outputs(remat, model, delta):
+        prefix = forward(model, Tokens.batch([[7, 8]]), delta, remat=remat).cache
+        after = forward(model, Tokens.batch(IDS), delta, prefix=prefix, remat=remat)
+        return (after.hidden**2).sum(), (after.middle, after.keys, after.cache.runs)
+
+    each = jax.jit(jax.grad(outputs, (1, 2), has_aux=True), static_argnums=0)
+    assert_close(each(True, model, delta), each(False, model, delta))
+
+
 def test_fast_weights_outside_the_model_are_refused(model):
     with pytest.raises(jaxmem.InputError, match="layer=7"):
         jaxmem.logits(model, IDS, random_delta(model, 0, [Site(7, "down")]))

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from jaxmem.sampling.constraints import StopAt, token_set
 from jaxmem.sampling.decode import generate, prefill
 from jaxmem.sampling.sampler import GREEDY, Sampler
 from jaxmem.tokens import Tokens
-from tests.helpers import assert_close, random_delta, stack
+from tests.helpers import REFERENCES, assert_close, random_delta, stack
 
 KEY = jax.random.key(0)
 HEAD = [9, 8, 7, 6]
@@ -69,6 +71,21 @@ def test_each_episode_decodes_under_its_own_delta(model):
     group = jax.vmap(lambda delta: sample(model, prompts, delta))(stack(deltas))
     assert_close(group, stack([sample(model, prompts, delta) for delta in deltas]))
     assert len({str(ids) for ids in group.tokens.ids}) == 3
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_next"])  # with a window, and with a state
+def test_prompts_read_in_chunks_go_on_as_one_plain_pass_does(family):
+    model = jaxmem.load_model(REFERENCES / family, "float32", scan_layers=True)
+    rng, never = np.random.default_rng(0), StopAt(jnp.zeros(model.config.vocab_size, bool))
+    ids, head = rng.integers(3, 60, (2, 3, 50)), [4, 5, 6]
+    mask = rng.uniform(size=ids.shape) < np.array([[0.1, 0.3, 0.2], [0.6, 0.1, 0.5]])[..., None]
+    prefix = prefill(model, Tokens.of(head))
+    episode = partial(generate, model, key=KEY, max_tokens=2, constraint=never, prefix=prefix)
+    drawn = jax.vmap(episode)(prompts := Tokens(ids, mask))
+    rows = [head + x + y for x, y in zip(prompts.to_lists(), drawn.tokens.to_lists(), strict=True)]
+    plain = np.asarray(jax.nn.log_softmax(jaxmem.logits(model, Tokens.batch(rows))))
+    expected = [x[len(row) - 3 : len(row) - 1].max(1) for x, row in zip(plain, rows, strict=True)]
+    assert_close(drawn.log_probs.reshape(6, 2), np.array(expected))
 
 
 def test_old_style_keys_work(model):
