@@ -22,19 +22,13 @@ import tyro
 from jaxmem.hardware import model_cases
 from jaxmem.hardware.bench import word_tokenizer
 from jaxmem.hardware.ceilings import measure_ceilings
-from jaxmem.hardware.model_cases import BENCH_SETTINGS, DECODED, PREFILLED, PROMPT
+from jaxmem.hardware.model_cases import BENCH_SETTINGS, DECODED
 from jaxmem.hardware.shapes import named_shape
-from jaxmem.hardware.timing import clocked, compiled
+from jaxmem.hardware.timing import Case, clocked, compiled
 from jaxmem.models.checkpoint import in_int8
 from jaxmem.models.decoder import Decoder, random_model
 
 KEY = jax.random.key(0)
-WORK = {
-    "prefill": (1, PREFILLED, 1),
-    "decode batch 1": (1, PROMPT, DECODED - 1),  # our first token comes with the prompt's pass
-    "decode batch 8": (8, PROMPT, DECODED - 1),
-}
-"""Rows, tokens of the prompt, and steps."""
 SETTINGS = (["-fa", "on"], ["-fa", "off"], ["-fa", "on", "-kvu"])
 
 
@@ -60,15 +54,16 @@ def write_gguf(model: Decoder, path: Path, kind: str) -> None:
     writer.close()
 
 
-def their_seconds(program: Path, weights: Path, case: str, settings: list[str]) -> float:
+def their_seconds(program: Path, weights: Path, case: Case, settings: list[str]) -> float:
     """By its own clock, after its own warm-up."""
-    rows, prompt, steps = WORK[case]
+    rows, prompt = case.arguments["prompts"].ids.shape
+    steps = 1 if case.name == "prefill" else DECODED - 1  # the prompt's pass gives the first token
     options = {"-m": weights, "-t": len(os.sched_getaffinity(0)), "-c": 1024, "-npl": rows}
     options |= {"-npp": prompt, "-ntg": steps, "--output-format": "jsonl"}
     command = [program, *settings, *(str(x) for option in options.items() for x in option)]
     done = subprocess.run(command, check=True, text=True, capture_output=True)
     [row] = (json.loads(x) for x in (done.stdout + done.stderr).splitlines() if x.startswith("{"))
-    return row["t_pp" if case == "prefill" else "t"]
+    return row["t_pp" if case.name == "prefill" else "t"]
 
 
 def compared(
@@ -78,7 +73,7 @@ def compared(
     tokenizer, ceilings = word_tokenizer(BENCH_SETTINGS), measure_ceilings("float32")
     for cases in (model_cases.prefill_cases, model_cases.decode_cases):
         for case in cases(model, tokenizer, BENCH_SETTINGS, KEY):
-            ours, theirs = compiled(case)[0], partial(their_seconds, program, weights, case.name)
+            ours, theirs = compiled(case)[0], partial(their_seconds, program, weights, case)
             if not case.error(ours()) <= case.tolerance:
                 raise SystemExit(f"{case.name}: our result is wrong.")
             best = min(SETTINGS, key=theirs)

@@ -20,7 +20,8 @@ from jaxmem.sampling.sampler import GREEDY, Sampler
 from jaxmem.tokens import Tokens, join
 
 X = TypeVar("X")
-_MOST_CHUNKS, _LEAST_CHUNK = 8, 32  # with fewer tokens than that, a CPU waits for the weights
+_MOST_CHUNKS = 4
+_LEAST_CHUNK, _LEAST_IN_INT8 = 32, 512  # with fewer tokens, the weights take most of a pass
 
 
 class Generation(NamedTuple):
@@ -101,7 +102,8 @@ def _read_prompts(policy: Policy, prompts: Tokens) -> tuple[Cache, Float[Array, 
     """`_read`, from an empty cache. A CPU would pay for each token of padding, so it reads a chunk
     of columns at a time, and stops at the end of the longest prompt."""
     model, (rows, width) = policy.model, prompts.ids.shape
-    size = max(-(-width // _MOST_CHUNKS), -(-_LEAST_CHUNK // rows), 2)
+    least = _LEAST_IN_INT8 if model.dtype_name == "int8" else _LEAST_CHUNK
+    size = max(-(-width // _MOST_CHUNKS), -(-least // rows), 2)
     if 2 * size > width or jax.default_backend() != "cpu":
         return _read(policy, None, prompts, 0)
     prompts = join(prompts.pack(), Tokens.empty(-width % size))

@@ -38,6 +38,7 @@ def uses_a_kernel(x):
 
 
 def test_auto_uses_a_kernel_only_where_it_was_measured_fastest(monkeypatch):
+    monkeypatch.setattr(choice, "candidates", lambda _: ["xla"])
     assert not uses_a_kernel(X)
     remember({PROBLEM: "tpu:256"})
     remember({PROBLEM._replace(rank=9): "xla"})
@@ -62,6 +63,7 @@ def test_a_damaged_table_is_no_measurement(table, text):
 
 
 def test_using_reaches_a_function_that_was_already_traced():
+    remember({PROBLEM: "xla"})
     project = jax.jit(low_rank_projection)
     assert "pallas_call" not in str(project.trace(X, W, A, B).jaxpr)
     with using("tpu"):

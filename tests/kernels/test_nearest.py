@@ -83,6 +83,15 @@ def test_the_cuda_compiler_takes_real_shapes(h100):
     assert "mosaic_gpu" in traced("gpu", h100).lower().compile().as_text()
 
 
+@pytest.mark.libtpu
+def test_the_tpu_compiler_takes_real_shapes():
+    from jax.experimental import topologies
+
+    device = topologies.get_topology_desc("v5e:2x2", platform="tpu").devices[0]
+    program = traced("tpu", jax.sharding.SingleDeviceSharding(device))
+    assert "tpu_custom_call" in program.lower().compile().as_text()
+
+
 @pytest.mark.parametrize(
     ("slots", "k", "cause"), [(5, 6, "from 1 to the number of keys"), (4, 2, "do not fit")]
 )

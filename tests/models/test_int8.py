@@ -87,7 +87,7 @@ def test_the_weights_themselves_cannot_be_trained():
         jaxmem.override(jaxmem.Training(), ["objective=sft", "learn.model=0.1", "dtype=int8"])
 
 
-@pytest.mark.parametrize("tokens", [(1, 1), (3, 1), (1, 3), (1, 70)], ids=str)
+@pytest.mark.parametrize("tokens", [(1, 1), (3, 1), (1, 3), (1, 130)], ids=str)
 def test_several_blocks_give_the_whole_product(tokens):
     rng = np.random.default_rng(0)
     x, q = rng.normal(size=(*tokens, 5)), rng.integers(-127, 128, (384, 5), np.int8)
