@@ -174,7 +174,7 @@ def key_scores(
 ) -> Float[Array, "rows slots"]:
     """How near each slot is to each question, up to 1. It is −1 where either is empty."""
     queries, bias = _score_terms(bank, questions, keys)
-    return jnp.where(bias < 0, -1, dot(queries, bank.slots.keys.T) + bias)
+    return jnp.where(bias == -1, -1, dot(queries, bank.slots.keys.T) + bias)
 
 
 @jax.jit

@@ -143,6 +143,8 @@ def attend(
 
 def _fused_for(queries: Array, own: KV, window: int | None) -> Attention | None:
     (_, heads, time, width), stored = queries.shape, own.keys.dtype
+    if stored != jnp.bfloat16:  # cuDNN refuses float32, and splash attention would round it
+        return None
 
     def unpadded(kv: Array, queries: Array) -> Array:
         mask = jnp.ones((1, time), bool)
@@ -150,9 +152,7 @@ def _fused_for(queries: Array, own: KV, window: int | None) -> Attention | None:
         return attend(queries * width**-0.5, KV(*kv), None, layout, window)
 
     kv = jax.ShapeDtypeStruct((2, 1, *own.keys.shape[1:]), stored)
-    trial = Trial(
-        unpadded, [kv, jax.ShapeDtypeStruct((1, heads, time, width), queries.dtype)], True
-    )
+    trial = Trial(unpadded, [kv, jax.ShapeDtypeStruct((1, heads, time, width), queries.dtype)], 2)
     problem = Problem(
         "attention", "window" if window else "causal", heads, width, time, stored.name
     )

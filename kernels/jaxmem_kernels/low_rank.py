@@ -93,7 +93,7 @@ def _trial(operation: str, tokens: int, a: jax.Array, b: jax.Array, largest: jax
         return jax.vmap(low_rank_projection, (0, None, None, 0))(x, w, alike, b)
 
     w = jax.ShapeDtypeStruct(largest.shape, largest.dtype)
-    return Trial(project, [b_each, x, w, own(a.shape)], tokens > DECODE_TOKENS)
+    return Trial(project, [b_each, x, w, own(a.shape)], 2 * (tokens > DECODE_TOKENS))
 
 
 def _kernels(

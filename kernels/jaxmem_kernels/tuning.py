@@ -23,7 +23,8 @@ class Trial(NamedTuple):
     function: Callable[..., Any]
     operands: Sequence[jax.ShapeDtypeStruct]
     """They are drawn from a standard normal."""
-    with_gradient: bool = False
+    differentiated: int = 0
+    """A backward pass gives the gradients of so many of the first operands."""
 
 
 def fastest(seconds: Mapping[str, float]) -> str:
@@ -47,9 +48,10 @@ def _measure(
     trial: Trial, names: Sequence[str], using: Callable[[str], AbstractContextManager[Any]]
 ) -> dict[str, float]:
     def call(*operands: jax.Array) -> Any:
-        if not trial.with_gradient:
+        if not (count := trial.differentiated):
             return trial.function(*operands)
-        result, backward = jax.vjp(lambda first: trial.function(first, *operands[1:]), operands[0])
+        varied, fixed = operands[:count], operands[count:]
+        result, backward = jax.vjp(lambda *xs: trial.function(*xs, *fixed), *varied)
         return result, backward(result)
 
     rounds = any(x.dtype == jnp.bfloat16 for x in trial.operands)

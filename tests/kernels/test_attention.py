@@ -1,6 +1,7 @@
 """Long passes: fused attention, and the blocks that XLA takes in its place."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from jax.extend.core import subjaxprs
 
-from jaxmem.models.attention import FUSED_FROM, KV, QUERY_BLOCK, attend, make_layout
+from jaxmem.models.attention import FUSED_FROM, KV, QUERY_BLOCK, _attend_fused, attend, make_layout
 from jaxmem.models.config import DecoderConfig
 from jaxmem_kernels import using
 from jaxmem_kernels.choice import candidates, kernels_for
@@ -16,7 +17,7 @@ from jaxmem_kernels.choice import candidates, kernels_for
 CONFIG = DecoderConfig(8, 32, 8, 1, 2, 1, 16)
 
 
-def attention(queries, own, prefix, mask, prefix_mask, window=None):
+def attention(attend, queries, own, prefix, mask, prefix_mask, window=None):
     layout = make_layout(CONFIG, mask, 0, mask.shape[1], prefix_mask)
     return attend(queries, KV(*own), KV(*prefix), layout, window) * mask[:, None, :, None]
 
@@ -50,15 +51,15 @@ def test_fused_attention_has_the_values_and_gradients_of_the_definition(platform
         result, backward = jax.vjp(lambda *xs: f(*xs, *masks, window), *operands)
         return result, *backward(result)
 
-    with using(platform if real else type(kernels_for(platform))(interpret=True)):
-        got = with_gradients(attention)
+    kernels = kernels_for(platform) if real else type(kernels_for(platform))(interpret=True)
+    got = with_gradients(partial(attention, partial(_attend_fused, kernels.attend)))
     for x, expected in zip(got, jax.jit(lambda: with_gradients(by_definition))(), strict=True):
         assert abs(x - expected).max() <= (3e-2 if real else 1e-4) * abs(expected).max()
 
 
 def at_the_papers_length():
     def total(*operands):
-        return attention(*operands).sum()
+        return attention(attend, *operands).sum()
 
     time, array = 12_288, jax.ShapeDtypeStruct
     own, prefix = (array((2, 1, 8, n, 128), jnp.bfloat16) for n in (time, 700))

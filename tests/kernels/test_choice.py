@@ -22,7 +22,7 @@ from jaxmem_kernels.choice import Problem, chosen, remember
 from jaxmem_kernels.tpu import Tpu
 
 X, W, A, B = (jnp.ones(shape) for shape in ((3, 8), (8, 5), (8, 2), (2, 5)))
-LONG, CONFIG = jnp.ones((1, 1, 1024, 16)), SHAPES["tiny"]
+LONG, CONFIG = jnp.ones((1, 1, 1024, 16), "bfloat16"), SHAPES["tiny"]
 PROBLEM = Problem("projection", "decode", 8, 5, 2, "float32")
 
 
@@ -184,7 +184,10 @@ def test_a_mistake_is_named(call, cause):
         lambda: nearest_keys(X, W.T, X @ W, 2),
         lambda: gated_delta_rule(*jnp.ones((3, 5, 2, 8))),
         lambda: attend(
-            LONG, KV(LONG, LONG), None, make_layout(CONFIG, LONG[0, ..., 0] > 0, 0, 1024)
+            LONG.astype("float32"),
+            KV(LONG, LONG),
+            None,
+            make_layout(CONFIG, LONG[0, ..., 0] > 0, 0, 1024),
         ),
     ],
     ids=["projection", "update", "nearest", "delta", "attention"],
