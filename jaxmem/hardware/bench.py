@@ -71,7 +71,7 @@ def bench(
     """
     if suite not in _SUITES:
         raise unknown("suite", suite, _SUITES)
-    if implementation not in (runnable := ["auto", *candidates()]):
+    if implementation not in (runnable := ["auto", *candidates(), *candidates("attention")[1:]]):
         raise unknown("implementation for this device", implementation, runnable)
     require(settings.dtype != "int8", "bench measures float32 and bfloat16, and not int8.")
     require(repeats > 0, "repeats must be 1 or more.")

@@ -47,15 +47,20 @@ def write_tensors(
     Args:
         model: the decoder, which may be sharded.
         folder: where to write `model.safetensors`, or several such files and their index.
-        keep: if false, this process only joins in gathering from the mesh, and writes no tensors.
-        shard_bytes: the size of a file. The host holds one file's tensors at a time.
+        keep: if false, this process only joins in gathering from the mesh, and touches no file.
+        shard_bytes: the most in a file, unless one layer is larger. A host holds one at a time.
     """
     shards, files, total = _in_shards(model, shard_bytes), dict[str, str](), 0
+    if not keep:
+        for shard in shards:
+            for x in shard.values():
+                off_the_mesh(x)
+        return
     (folder / _INDEX).unlink(missing_ok=True)  # so that no mix of two exports can be loaded
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else _SINGLE
-        fetched = ((name, np.ascontiguousarray(off_the_mesh(x))) for name, x in shard.items())
-        arrays = dict(to_stored(model.config, {name: x for name, x in fetched if keep}))
+        fetched = {name: np.ascontiguousarray(off_the_mesh(x)) for name, x in shard.items()}
+        arrays = dict(to_stored(model.config, fetched))
         write_bytes(folder / file, safetensors.numpy.save(arrays, {"format": "pt"}))
         files |= dict.fromkeys(arrays, file)
         total += sum(x.nbytes for x in arrays.values())

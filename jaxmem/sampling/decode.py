@@ -103,7 +103,7 @@ def _read_prompts(policy: Policy, prompts: Tokens) -> tuple[Cache, Float[Array, 
     of columns at a time, and stops at the end of the longest prompt."""
     model, (rows, width) = policy.model, prompts.ids.shape
     least = _LEAST_IN_INT8 if model.dtype_name == "int8" else _LEAST_CHUNK
-    size = max(-(-width // _MOST_CHUNKS), -(-least // rows), 2)
+    size = max(-(-width // _MOST_CHUNKS), -(-least // max(rows, 1)), 2)
     if 2 * size > width or jax.default_backend() != "cpu":
         return _read(policy, None, prompts, 0)
     prompts = join(prompts.pack(), Tokens.empty(-width % size))
@@ -207,6 +207,7 @@ def generate(
             shape [rows, max_tokens].
     """
     chex.assert_rank(prompts.ids, 2)
+    prompts = prompts if prompts.width else Tokens.empty(len(prompts.ids), 1)
     model, delta, prefix = jax.lax.stop_gradient((model, fast_weights or {}, prefix))
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)

@@ -35,6 +35,7 @@ def test_the_best_may_share_a_lane_and_the_first_wins_a_tie(kernels):
     queries, keys, bias = operands(2, 700, 8)
     queries, bias = 0 * queries, np.full_like(bias, -1)
     bias[0, [5, 133, 261, 389, 517]] = 1, 1, 3, 1, 2
+    bias[1, 1:] = -np.inf  # fewer than k are left
     check(nearest_keys(queries, keys, bias, 4, implementation=kernels), queries, keys, bias)
 
 

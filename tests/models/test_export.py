@@ -34,6 +34,7 @@ def test_a_large_export_is_written_a_file_at_a_time_and_replaces_any_other(famil
     model = jaxmem.load_model(REFERENCES / family, "float32")
     for limit, files in ((1, model.config.layers + 2 + (model.head is not None)), (10**9, 1)):
         write_tensors(model, tmp_path, shard_bytes=limit)
+        write_tensors(model, tmp_path, keep=False)  # as any process but the first does
         assert len(list(tmp_path.glob("model*.safetensors"))) == files
         assert (tmp_path / "model.safetensors.index.json").exists() == (files > 1)
         assert_close(jaxmem.load_model(tmp_path, "float32"), model, 0)

@@ -88,6 +88,10 @@ def test_prompts_read_in_chunks_go_on_as_one_plain_pass_does(family):
     assert_close(drawn.log_probs.reshape(6, 2), np.array(expected))
 
 
+def test_prompts_that_are_all_empty_need_no_padding(model):
+    assert sample(model, Tokens.batch([[], []])).tokens.to_lists() == [[], []]
+
+
 def test_old_style_keys_work(model):
     prompts = Tokens.batch(PROMPTS)
     old = sample(model, prompts, key=jax.random.PRNGKey(0), sampler=WARM)

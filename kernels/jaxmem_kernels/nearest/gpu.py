@@ -15,6 +15,7 @@ from jaxmem_kernels.nearest.lanes import Kept, best_places, insert
 from jaxmem_kernels.tensor_cores import PIECES, SIDE, multiply, registers, swizzled
 
 _MOST_BLOCKS = 128  # about one for each multiprocessor
+_MOST_KEPT = 4  # each takes two tiles of shared memory
 _LEAST_TILES = 4  # of a block, which would otherwise write more than it was spared
 
 
@@ -66,6 +67,8 @@ def _kernel(*refs: Any, best: Any, tiles: Any, staged: Any, spare: Any, arrived:
 def nearest(
     queries: jax.Array, keys: jax.Array, bias: jax.Array, k: int, interpret: Any
 ) -> jax.Array:
+    if k > _MOST_KEPT:
+        raise ValueError(f"The GPU's kernel keeps up to {_MOST_KEPT} keys, not {k}.")
     rows, slots = bias.shape[1:]
     bias = jnp.pad(bias.mT, [(0, 0), (0, -slots % SIDE), (0, 0)], constant_values=-jnp.inf)
     keys, queries, bias = (padded(x, SIDE, SIDE) for x in (keys, queries.mT, bias))

@@ -1,5 +1,6 @@
 """The nearest keys of one episode's bank. `vmap` gives every episode its own."""
 
+import operator
 from functools import partial
 
 import jax
@@ -10,6 +11,8 @@ from jaxmem_kernels.choice import Implementation, Problem, chosen, kernels_for
 from jaxmem_kernels.operands import check_shapes, check_types
 from jaxmem_kernels.reference import exact_product
 from jaxmem_kernels.tuning import Trial
+
+_MASKED = -1e38  # in a kernel, −∞ stands for no slot at all
 
 
 def nearest_keys(
@@ -28,15 +31,15 @@ def nearest_keys(
     Args:
         queries: [rows, width].
         keys: [slots, width].
-        bias: finite numbers, [rows, slots].
-        k: how many to keep. The GPU's kernel has room for 4.
+        bias: [rows, slots]. −∞ masks a slot.
+        k: how many to keep, which is static under `jit`. The GPU's kernel has room for 4.
         implementation: `auto`, `xla`, `tpu` or `gpu`: see `using`.
 
     Returns:
         The scores, largest first, and their places among the keys. Both are [rows, k].
     """
     check_shapes("rw sw rs", queries=queries, keys=keys, bias=bias)
-    if not 0 < k <= len(keys):
+    if not 0 < (k := operator.index(k)) <= len(keys):
         raise ValueError(f"k must be from 1 to the number of keys, {len(keys)}, not {k}.")
     problem = Problem.of_search(len(queries), keys, k)
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (queries, keys, bias)]
@@ -46,7 +49,7 @@ def nearest_keys(
         scores, places = jax.lax.top_k(exact_product(queries, keys.T) + bias, k)
         return scores, places
     check_types(queries, keys, bias)
-    fixed = jax.lax.stop_gradient((queries, keys, bias.astype(jnp.float32)))
+    fixed = jax.lax.stop_gradient((queries, keys, jnp.maximum(bias.astype(jnp.float32), _MASKED)))
     places = in_groups(partial(kernels.nearest, k=k), *fixed)
     products = exact_product(jnp.take(keys, places, 0), queries[..., None])[..., 0]
     return products + jnp.take_along_axis(bias, places, 1), places
