@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 import jaxmem
 from jaxmem.batching import run_if
 from jaxmem.envs.stream import stream_segments
+from jaxmem.memory.rows import encode_pairs, make_lesson
 from jaxmem.models.adapter import Adapter
 from jaxmem.models.fast_weights import Site
 from jaxmem.models.forward import forward
@@ -139,6 +140,27 @@ def test_a_fully_sharded_gradient_when_only_some_rows_have_work(family):
         return gradient_on(mesh, loss, True)({"model": there}, there, deal(ids, 8, 1, mesh), KEY)
 
     assert_close(gradient(mesh_of(4, 2)), gradient(None))
+
+
+def test_a_fully_sharded_gradient_through_a_gated_write_that_only_some_rows_make(
+    model, tokenizer, settings
+):
+    agent = jaxmem.make_agent("weights", replace(settings, rule="gated"))
+    params, rule = prepare(agent, model, tokenizer, KEY), agent.reading.rule
+    pairs = stack([encode_pairs(tokenizer, [("Where is Ada?", place)]) for place in PLACES[:4]])
+    pairs = pairs.where(jnp.arange(4)[:, None] % 3 == 0)
+
+    def loss(arrays, params, pairs, key):
+        lesson = make_lesson(params.template, params.end, pairs)
+        memory, _ = jaxmem.write_all(rule, arrays["model"], params.rule, lesson, 1)
+        delta = jaxmem.open_gate(arrays["model"], memory.fast_weights, pairs.questions)
+        return {"loss": (jaxmem.logits(arrays["model"], lesson.rows.tokens, delta) ** 2).mean()}
+
+    def gradient(mesh):
+        arrays, frozen = placed(({"model": model}, params._replace(model=None)), mesh, master=True)
+        return gradient_on(mesh, loss, True)(arrays, frozen, deal(pairs, 4, 1, mesh), KEY)
+
+    assert_close(gradient(mesh_of(4, 2)), gradient(None), 2e-3)
 
 
 @pytest.fixture(scope="module")
