@@ -75,6 +75,8 @@ def write_tensors(
 def export_model(model: Decoder, base: Path, folder: Path) -> None:
     """Writes `model` with the configuration and tokenizer of the checkpoint in `base`."""
     write_tensors(model, folder, keep=leads())
+    if not leads():
+        return
     for name in _OPTIONAL_FILES:  # another model may have been exported here before
         if not (base / name).exists():
             (folder / name).unlink(missing_ok=True)

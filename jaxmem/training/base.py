@@ -38,6 +38,9 @@ def is_fully_sharded(config: Training) -> bool:
     """
     if config.objective != "grpo" or not config.learn.model:
         return False
+    # XLA's CPU runtime may start two loops' collectives in either order, which Gloo then mixes up.
+    if jax.default_backend() == "cpu" and jax.process_count() > 1:
+        return False
     rule = make_specs([config.grpo.agent], False, config)[0].agent.reading.rule
     return rule is None or type(rule) in (Sgd, Gated)
 
