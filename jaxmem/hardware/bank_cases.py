@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmem.hardware.timing import Case
+from jaxmem.hardware.timing import Case, relative_error
 from jaxmem.memory.gate import NEAREST, gates
 from jaxmem.models.slots import unit
 from jaxmem_kernels import nearest_keys
@@ -51,4 +51,4 @@ def _error(operands: list[jax.Array], result: jax.Array) -> float:
     places = np.argpartition(-scores, NEAREST)[:, :NEAREST]
     weights = np.expm1(_SHARPNESS * (np.take_along_axis(scores, places, 1) - _THRESHOLD).clip(0))
     expected = np.einsum("rk,rkd->rd", weights, values[places]) / (1 + weights.sum(1)[:, None])
-    return abs(result[-1] - expected).max() / abs(expected).max()
+    return relative_error(result[-1], expected)

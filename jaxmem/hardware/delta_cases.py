@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmem.hardware.timing import Case
+from jaxmem.hardware.timing import Case, relative_error
 from jaxmem.memory.factorisations import singular_values
 from jaxmem_kernels import delta_states, gated_delta_rule
 from jaxmem_kernels.choice import Problem
@@ -66,16 +66,15 @@ def _by_token(steps: Steps) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield q @ state, state
 
 
-def _relative(got: jax.Array, expected: np.ndarray) -> float:
-    return abs(np.asarray(got) - expected).max() / abs(expected).max()
-
-
 def _error(steps: Steps, result: tuple[jax.Array, jax.Array]) -> float:
     outputs, states = zip(*_by_token(steps), strict=True)
-    errors = _relative(result[0][:, -1], np.array(outputs)), _relative(result[1][-1], states[-1])
+    errors = (
+        relative_error(result[0][:, -1], np.array(outputs)),
+        relative_error(result[1][-1], states[-1]),
+    )
     return np.max(errors)
 
 
 def _spectra_error(steps: Steps, spectra: jax.Array) -> float:
     states = [state for done, (_, state) in enumerate(_by_token(steps), 1) if done in _PROBED]
-    return _relative(spectra[:, -1], np.linalg.svd(states, compute_uv=False))
+    return relative_error(spectra[:, -1], np.linalg.svd(states, compute_uv=False))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxmem.evaluation.settings import Settings
-from jaxmem.hardware.timing import Case, multiplies_exactly
+from jaxmem.hardware.timing import Case, multiplies_exactly, relative_error
 from jaxmem.models.config import DecoderConfig
 from jaxmem.models.parts import projection_shape
 from jaxmem_kernels import low_rank_projection, low_rank_update
@@ -81,4 +81,4 @@ def _error(operands: Operands, shared: set[str], results: list[jax.Array]) -> fl
     m = {k: np.asarray(x if k in shared else x[-1]).astype(np.float64) for k, x in operands.items()}
     xa = m["x"] @ m["a"]
     expected = m["x"] @ m["w"] + xa @ m["b"] if "w" in m else m["b"] - _RATE * xa.T @ m["g"]
-    return np.abs(np.asarray(results[0][-1]) - expected).max() / np.abs(expected).max()
+    return relative_error(results[0][-1], expected)

@@ -40,6 +40,10 @@ def multiplies_exactly(dtype: DTypeLike) -> bool:
     return np.dtype(dtype) == np.float32
 
 
+def relative_error(got: jax.Array, expected: np.ndarray) -> float:
+    return abs(np.asarray(got) - expected).max() / abs(expected).max()
+
+
 def clocked(run: Callable[[], Any]) -> tuple[Any, float]:
     began = time.perf_counter()
     result = jax.block_until_ready(run())

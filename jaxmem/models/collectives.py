@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from jaxmem.models.attention import at_least_float32
 from jaxmem.models.mesh import DATA, MODEL
 
 Tree = TypeVar("Tree")
@@ -52,8 +52,9 @@ def _gather_over_data(x: Array, axis: int) -> Array:
 
 def _scatter_sum(axis: int, _: None, gradient: Array) -> tuple[Array]:
     """Each row of the mesh has its own episodes' gradient. Their sum is taken in float32."""
-    wide = gradient.astype(jnp.promote_types(gradient.dtype, jnp.float32))
-    part = jax.lax.psum_scatter(wide, DATA, scatter_dimension=axis, tiled=True)
+    part = jax.lax.psum_scatter(
+        at_least_float32(gradient), DATA, scatter_dimension=axis, tiled=True
+    )
     return (part.astype(gradient.dtype),)
 
 

@@ -2,15 +2,16 @@
 
 Queries are [rows, heads, time, width] and already scaled. Keys and values may have fewer heads.
 A token sees the last `window` tokens, itself included, or with None all up to itself.
+So no token sees the padding that fills the last block.
 """
 
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 
 from jaxmem_kernels.choice import CUDNN, Implementation, kernels_for
+from jaxmem_kernels.kernel import padded
 
 Attention = Callable[[jax.Array, jax.Array, jax.Array, int | None], jax.Array]
 _BLOCK, _LANES = 512, 128
@@ -24,11 +25,6 @@ def fused_attention(implementation: Implementation) -> Attention | None:
     return None if kernels is None else kernels.attend
 
 
-def _padded(x: jax.Array, time: int, width: int = 1) -> jax.Array:
-    """No token sees those that are added after it."""
-    return jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % time), (0, -x.shape[3] % width)])
-
-
 def dot_product_attention(
     queries: jax.Array,
     keys: jax.Array,
@@ -38,7 +34,7 @@ def dot_product_attention(
 ) -> jax.Array:
     """cuDNN needs bfloat16, and an A100 or any later card."""
     mixed = jax.nn.dot_product_attention(
-        *(_padded(x, _LANES).swapaxes(1, 2) for x in (queries, keys, values)),
+        *(padded(x, _LANES, 1).swapaxes(1, 2) for x in (queries, keys, values)),
         scale=1.0,
         is_causal=True,
         local_window_size=(window - 1, 0) if window else None,
@@ -53,7 +49,7 @@ def splash_attention(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, heads, time, width = queries.shape
-    operands = [_padded(x, _BLOCK, _LANES) for x in (queries, keys, values)]
+    operands = [padded(x, _BLOCK, _LANES) for x in (queries, keys, values)]
     square = (operands[0].shape[2],) * 2
     mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
     sides = ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")

@@ -18,7 +18,7 @@ from jaxmem_kernels.delta.gpu import delta_rule
 from jaxmem_kernels.delta.reference import Steps
 from jaxmem_kernels.kernel import Members, groups_of, padded
 from jaxmem_kernels.nearest.gpu import nearest
-from jaxmem_kernels.tensor_cores import PIECES, SIDE, multiply, registers, swizzled
+from jaxmem_kernels.tensor_cores import PIECES, SIDE, multiply, registers, shared_tile, swizzled
 
 
 @dataclass(frozen=True)
@@ -75,15 +75,12 @@ class Gpu:
             plgpu.copy_smem_to_gmem(staged, out.at[mine])
             plgpu.wait_smem_to_gmem(0)
 
-        def tile(dtype: Any) -> Any:
-            return plgpu.SMEM((SIDE, width), dtype, transforms=swizzled(dtype))
-
         total = plgpu.kernel(
             kernel,
             out_type=jax.ShapeDtypeStruct(shape, jnp.float32),
             scratch_types={
-                "staged": tile(jnp.float32),
-                "spare": [tile(jnp.bfloat16)] * PIECES,
+                "staged": shared_tile(jnp.float32, width),
+                "spare": [shared_tile(jnp.bfloat16, width)] * PIECES,
                 "arrived": plgpu.Barrier(),
             },
             grid=(shape[0], shape[1] // SIDE, shape[2] // width),

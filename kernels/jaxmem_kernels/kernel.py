@@ -54,8 +54,9 @@ class Kernels(Protocol):
 
 
 def padded(x: jax.Array, rows: int, columns: int) -> jax.Array:
-    """With zeros, to whole tiles of that shape."""
-    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % rows), (0, -x.shape[2] % columns)])
+    """With zeros, to whole tiles of that shape in the last two axes."""
+    tiled = [(0, -x.shape[-2] % rows), (0, -x.shape[-1] % columns)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + tiled)
 
 
 def groups_of(*arrays: jax.Array | None) -> int:

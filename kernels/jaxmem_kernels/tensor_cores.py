@@ -25,6 +25,10 @@ def swizzled(dtype: Any) -> tuple[Any, ...]:
     return plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
 
 
+def shared_tile(dtype: Any = jnp.float32, columns: int = SIDE) -> Any:
+    return plgpu.SMEM((SIDE, columns), dtype, transforms=swizzled(dtype))
+
+
 def registers(ref: Any) -> jax.Array:
     return plgpu.layout_cast(ref[...], plgpu.Layout.WGMMA)
 

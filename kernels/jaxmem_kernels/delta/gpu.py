@@ -18,7 +18,7 @@ from jaxmem_kernels.delta.chunked import in_chunks, within
 from jaxmem_kernels.delta.reference import Steps
 from jaxmem_kernels.kernel import padded
 from jaxmem_kernels.reference import exact_product
-from jaxmem_kernels.tensor_cores import PIECES, SIDE, multiply, registers, swizzled
+from jaxmem_kernels.tensor_cores import PIECES, SIDE, multiply, registers, shared_tile
 
 
 class _Linear(NamedTuple):
@@ -99,17 +99,14 @@ def delta_rule(
     linear = jax.vmap(jax.vmap(partial(_linear, erase=erase)), in_axes=2)(chunks)
     state = padded(state, SIDE, SIDE)
 
-    def tile(dtype: Any = jnp.float32) -> Any:
-        return plgpu.SMEM((SIDE, SIDE), dtype, transforms=swizzled(dtype))
-
     outputs, state = plgpu.kernel(
         _kernel,
         out_type=[jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (linear.values, state)],
         scratch_types={
-            "state": [tile()] * (state.shape[1] // SIDE),
-            "written": tile(),
-            "staged": tile(),
-            "spare": [tile(jnp.bfloat16)] * PIECES,
+            "state": [shared_tile()] * (state.shape[1] // SIDE),
+            "written": shared_tile(),
+            "staged": shared_tile(),
+            "spare": [shared_tile(jnp.bfloat16)] * PIECES,
             "arrived": plgpu.Barrier(),
         },
         grid=(heads, state.shape[2] // SIDE),

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxmem_kernels.kernel import groups_of, padded
 from jaxmem_kernels.nearest.lanes import Kept, best_places, insert
-from jaxmem_kernels.tensor_cores import PIECES, SIDE, multiply, registers, swizzled
+from jaxmem_kernels.tensor_cores import PIECES, SIDE, multiply, registers, shared_tile, swizzled
 
 _MOST_BLOCKS = 128  # about one for each multiprocessor
 _MOST_KEPT = 4  # each takes two tiles of shared memory
@@ -75,17 +75,14 @@ def nearest(
     blocks = min(pl.cdiv(keys.shape[1], SIDE * _LEAST_TILES), _MOST_BLOCKS)
     shape = groups_of(queries, keys, bias), blocks, k, SIDE, queries.shape[2]
 
-    def tile(dtype: Any = jnp.float32) -> Any:
-        return plgpu.SMEM((SIDE, SIDE), dtype, transforms=swizzled(dtype))
-
     kept = plgpu.kernel(
         _kernel,
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32)] * 2,
         scratch_types={
-            "best": [tile()] * k,
-            "tiles": [tile()] * k,
-            "staged": tile(),
-            "spare": [tile(jnp.bfloat16)] * PIECES,
+            "best": [shared_tile()] * k,
+            "tiles": [shared_tile()] * k,
+            "staged": shared_tile(),
+            "spare": [shared_tile(jnp.bfloat16)] * PIECES,
             "arrived": plgpu.Barrier(),
         },
         grid=(shape[0], blocks, shape[4] // SIDE),
