@@ -78,6 +78,11 @@ def from_all(work: Callable[[], Iterable[T]]) -> list[T]:
     return [value for reply in replies for value in reply["found"]]
 
 
+def largest(sizes: Iterable[int]) -> int:
+    """Of all processes' sizes, or 0."""
+    return max(from_all(lambda: [max(sizes, default=0)]))
+
+
 def arrays_from_all(trees: Sequence[T]) -> list[T]:
     """Every process's pytrees of numpy arrays, in order. They may differ in their shapes alone."""
     structure, rows = jax.tree.structure(trees[0]), list(map(jax.tree.leaves, trees))

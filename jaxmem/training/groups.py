@@ -18,6 +18,7 @@ from jaxmem.evaluation.agent_specs import AgentSpec
 from jaxmem.evaluation.episode_runner import EpisodeInputs
 from jaxmem.evaluation.rows import inputs_for, joined_reply
 from jaxmem.models.mesh import filling, rows_of
+from jaxmem.models.processes import largest
 from jaxmem.models.sharding import mesh_of, over_mesh
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
@@ -84,15 +85,13 @@ class AnswerBatch(NamedTuple):
 def padding_for(
     agent: Agent, tokenizer: Tokenizer, episodes: Sequence[Episode], most: int
 ) -> PaddingSpec:
-    """`most` questions of an episode are asked."""
+    """`most` questions of an episode are asked. Each process gives its share of the episodes."""
     parts = [question.parts or (question,) for e in episodes for question in e.questions]
-    count = min(max(len(e.questions) for e in episodes), most) * max(map(len, parts))
+    count = min(largest(len(e.questions) for e in episodes), most) * largest(map(len, parts))
     # A template may put a space before the question, which changes its tokens.
     texts = {space + q.text.strip() for q in chain(*parts) for space in ("", " ")}
     prefaces = {f"{q.preface}\n" for q in chain(*parts) if q.preface}
-    longest, preface = (
-        max((len(tokenizer.encode(text)) for text in some), default=0) for some in (texts, prefaces)
-    )
+    longest, preface = (largest(len(tokenizer.encode(t)) for t in x) for x in (texts, prefaces))
     preface += len(tokenizer.encode(with_notes(["\n"], ""))) * agent.chats
     return PaddingSpec(
         count, longest, preface + agent.answering.evidence_tokens * bool(agent.evidence)

@@ -56,6 +56,7 @@ from jaxmem.training.grpo_loss import (
 from jaxmem.training.objective import Arrays, Objective, StepBatch
 from jaxmem.training.policy_gradient import group_advantages
 from jaxmem.training.rewards import find_reward
+from jaxmem.training.shares import share_of
 from jaxmem.training.splits import Splits
 from jaxmem.training.summaries import as_text, of_writes, tally, warn_of_no_writes
 from jaxmem.users.conversing import in_dialogue
@@ -104,7 +105,13 @@ class _Player:
                 scores.append(self._scores(one))
                 reward, tokens = _mean(scores[-1]), int(token_count(settings, one.trajectory))
                 text = as_text(one, reward) if number < settings.group else None
-                yield {"reward": reward, "tokens": tokens, "text": text} | tally(one.trajectory)
+                about = {
+                    "episode": one.episode.id,
+                    "reward": reward,
+                    "tokens": tokens,
+                    "text": text,
+                }
+                yield about | tally(one.trajectory)
 
         each = from_all(summaries)[:count]
         rewards = np.array([one["reward"] for one in each], float).reshape(-1, settings.group)
@@ -123,7 +130,7 @@ class _Player:
             range(settings.group), key=lambda n: np.nan_to_num(rewards[0, n], nan=-np.inf)
         )
         sample = {
-            "episode": episodes[0].id,
+            "episode": each[0]["episode"],
             "best": each[ranked[-1]]["text"],
             "worst": each[ranked[0]]["text"],
         }
@@ -171,13 +178,18 @@ class _Player:
     ) -> Iterator[PlayedEpisode]:
         for_questions, for_tokens = jax.random.split(key)
         seed = int(jax.random.bits(for_questions))
-        sampled = [self.benchmark.sample(episode, self.questions, seed) for episode in episodes]
-        repeated = [episode for episode in sampled for _ in range(times)]
-        size = played_together(self.config, mesh_of(reader.params.model))
-        mine, keys = my_share(len(repeated)), jax.random.split(for_tokens, len(repeated))
+        count, size = (
+            len(episodes) * times,
+            played_together(self.config, mesh_of(reader.params.model)),
+        )
+        mine, keys = my_share(count), jax.random.split(for_tokens, count)
+        needed = {n // times for n in mine}
+        sampled = {n: self.benchmark.sample(episodes[n], self.questions, seed) for n in needed}
         for first in range(0, len(mine), size):
             some = mine[first : first + size]
-            yield from play(reader, [repeated[n] for n in some], keys[np.array(some)], size=size)
+            yield from play(
+                reader, [sampled[n // times] for n in some], keys[np.array(some)], size=size
+            )
 
     def _scores(self, played: PlayedEpisode) -> list[float | None]:
         """Of each question, or of the dialogue."""
@@ -211,16 +223,16 @@ def grpo_objective(
     config = replace(config, context_spans=config.context_spans or benchmark.context_spans)
     reward = find_reward(config, benchmark, out)
     agent = make_specs([settings.agent], False, config)[0].agent
-    episodes = [episode for split in splits.values() for episode in split]
+    episodes = [episode for split in splits.values() for episode in share_of(split)]
     parts = {
         "extraction": agent.reading.extraction,
         "summary": agent.reading.summary,
         "edit": agent.reading.managing,
-        "action": any(episode.task or episode.scenario for episode in splits["train"]),
+        "action": any(from_all(lambda: [any(e.task or e.scenario for e in episodes)])),
         "answer": not benchmark.converses,
     }
     require_kinds(settings, [kind for kind, part in parts.items() if part])
-    require_fit(config, agent, episodes)
+    in_all(partial(require_fit, config, agent, episodes))
     params = prepare(agent, _whole(base.model), tokenizer, seed_key(config.seed))
 
     questions = 1 if agent.reading.question_aware else settings.questions

@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from jaxmem.training.gradient import deal
 from jaxmem.training.held_out import HeldOut
 from jaxmem.training.logs import MetricsLog, plot_curves
 from jaxmem.training.objective import Arrays, Measure, Metrics, Objective
+from jaxmem.training.shares import Selection
 from jaxmem.training.splits import Splits
 from jaxmem.training.update import TrainState, make_optimizer, update
 
@@ -44,10 +45,10 @@ class TrainingRun(NamedTuple):
     wandb: Any = None
 
 
-def batches(examples: Sequence[Any], size: int, seed: int) -> grain.DatasetIterator:
-    """Endless lists of examples, reshuffled for each epoch. The iterator's state can be saved."""
+def batches(count: int, size: int, seed: int) -> grain.DatasetIterator:
+    """Endless lists of indices, reshuffled for each epoch. The iterator's state can be saved."""
     in_turn = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-    endless = grain.MapDataset.source(examples).shuffle(seed).repeat().to_iter_dataset(in_turn)
+    endless = grain.MapDataset.range(count).shuffle(seed).repeat().to_iter_dataset(in_turn)
     return iter(endless.batch(size, batch_fn=list))
 
 
@@ -76,7 +77,7 @@ def optimise(
         update_step(config, objective.measure, mesh),
         placed(objective.frozen, mesh, master=is_fully_sharded(config)),
     )
-    data = batches(splits["train"], config.batch, config.seed)
+    data = batches(len(splits["train"]), config.batch, config.seed)
     state = TrainState(*owned((objective.trainable, (), key, jnp.int32(0), objective.kept)))
     state = state._replace(
         optimizer_state=placed(make_optimizer(config).init(state.trainable), mesh, master=True)
@@ -90,7 +91,7 @@ def optimise(
         closing(MetricsLog(out / "samples.jsonl", step, tensorboard=False)) as samples,
         _deferred_signals() as signals,
     ):
-        held_out = HeldOut(objective, list(splits.get("held_out", ())), key, scores)
+        held_out = HeldOut(objective, splits.get("held_out", ()), key, scores)
 
         def stopping() -> bool:
             """A signal to one process stops them all, after the same step."""
@@ -112,7 +113,8 @@ def optimise(
             fresh = objective.refresh(arrays, step)
             state = state._replace(kept=state.kept | owned(fresh))
             with checkpoints.saving_on_error(step, state, data):
-                drawn = objective.draw(arrays | fresh, next(data), for_draw)
+                examples = Selection(splits["train"], next(data))
+                drawn = objective.draw(arrays | fresh, examples, for_draw)
             del arrays  # the update needs their memory
             batch, updates = deal(drawn.batch, config.rows, config.micro_batch, mesh), []
             for _ in range(config.optimizer.updates):

@@ -11,6 +11,7 @@ from jaxmem.batching import bucket, take
 from jaxmem.data.examples import Example
 from jaxmem.errors import require
 from jaxmem.models.forward import logits
+from jaxmem.models.processes import in_all, my_share
 from jaxmem.models.sharding import mesh_of
 from jaxmem.models.template import encode_conversation
 from jaxmem.models.tokenizer import Tokenizer
@@ -39,14 +40,16 @@ def measure(arrays: Arrays, base: BaseModel, example: SftExample, key: Array) ->
 def sft_objective(
     config: Training, base: BaseModel, tokenizer: Tokenizer, splits: Splits, out: Path
 ) -> Objective:
-    for split, examples in splits.items():
-        for number, example in enumerate(examples, 1):
-            length = len(encode_conversation(tokenizer, example["messages"])[0])
+    def require_short(split: str) -> None:
+        for n in my_share(len(splits[split])):
+            length = len(encode_conversation(tokenizer, splits[split][n]["messages"])[0])
             require(
                 length <= config.data.max_tokens,
-                f"{getattr(config.data, split) or split}: example {number} has {length} tokens. "
+                f"{getattr(config.data, split) or split}: example {n + 1} has {length} tokens. "
                 f"Shorten it, or raise data.max_tokens from {config.data.max_tokens}.",
             )
+
+    in_all(lambda: list(map(require_short, splits)))
 
     def encode(examples: Sequence[Example]) -> SftExample:
         encoded = [encode_conversation(tokenizer, example["messages"]) for example in examples]

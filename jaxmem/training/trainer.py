@@ -38,7 +38,8 @@ from jaxmem.training.objective import Objective
 from jaxmem.training.reader import reader_objective
 from jaxmem.training.scoring import scorer_objective
 from jaxmem.training.sft import sft_objective
-from jaxmem.training.splits import Splits, load_examples, texts_of
+from jaxmem.training.shares import load_once, shared
+from jaxmem.training.splits import Splits, texts_of
 
 _OBJECTIVES: dict[str, Callable[..., Objective]] = {
     "meta": meta_objective,
@@ -79,10 +80,11 @@ def train(
     config = as_begun(config, out / HEADER)
     mesh, key = make_mesh(config.mesh), seed_key(config.seed)
     report("reading the examples", 0, 1)
-    splits, checkpoints = load_examples(config), checkpoints_folder(out, config.checkpoints)
+    splits, checkpoints = load_once(config), checkpoints_folder(out, config.checkpoints)
     with as_one_run(out) as folder, ExitStack() as stack:
         name = from_leader(lambda: stack.enter_context(claim(out, config)))
         in_all(partial(require_reach, checkpoints, name))
+        splits = stack.enter_context(shared(config, splits, checkpoints))
         project = config.wandb if leads() else ""
         wandb = stack.enter_context(wandb_run(project, name, out, flatten(config)))
         report("loading the model", 0, 1)

@@ -39,14 +39,14 @@ def launch(tmp_path):
     """Runs a command as two processes with two devices each. Each has a cache of its own."""
     started = []
 
-    def start(command, *changes):
+    def start(command, *changes, second=()):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{free.getsockname()[1]}"
         mesh = sets(f"mesh.coordinator={address}", "mesh.processes=2", "mesh.data=0", *changes)
         for number in range(2):
             own = {"JAX_NUM_CPU_DEVICES": "2", "JAXMEM_CACHE": str(tmp_path / f"cache{number}")}
-            mine = sets(f"mesh.process={number}", f"mesh.timeout={TIMEOUT}")
+            mine = sets(f"mesh.process={number}", f"mesh.timeout={TIMEOUT}", *second * number)
             with (tmp_path / f"{number}.log").open("w") as log:
                 program = [sys.executable, "-m", "jaxmem", *command, *mesh, *mine]
                 process = subprocess.Popen(program, env=os.environ | own, cwd=ROOT, stderr=log)
@@ -134,7 +134,9 @@ def test_a_killed_run_resumes_on_other_devices_and_ends_as_on_one(
     assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
-def test_credit_for_a_group_that_two_processes_share(checkpoint, episodes, tmp_path, launch):
+def test_two_processes_share_a_group_and_the_first_ones_data(
+    checkpoint, episodes, tmp_path, launch
+):
     (config := tmp_path / "grpo.toml").write_text('objective = "grpo"')
     changes = sets(
         *(*tiny.SETTINGS, f"model={checkpoint}", f"data.train={episodes}", "steps=2", "batch=1"),
@@ -143,9 +145,10 @@ def test_credit_for_a_group_that_two_processes_share(checkpoint, episodes, tmp_p
         "credit.shear.right=3",
     )
     command = ["train", str(config), *changes, "--out"]
-    both = launch([*command, str(tmp_path / "two")])
+    both = launch([*command, str(tmp_path / "two")], second=[f"data.train={tmp_path / 'absent'}"])
     main([*command, str(tmp_path / "one")])
     finish(both, tmp_path)
+    assert not list(tmp_path.rglob("*.examples"))
     assert_same_training(tmp_path / "two", tmp_path / "one")
 
 

@@ -16,7 +16,7 @@ from jaxmem.data.episodes import Episode
 from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark
 from jaxmem.models.mesh import rows_of
-from jaxmem.models.processes import arrays_from_all, from_all, my_share
+from jaxmem.models.processes import arrays_from_all, from_all, largest, my_share
 from jaxmem.models.sharding import mesh_of, over_mesh
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout.agents import Agent
@@ -227,7 +227,7 @@ def make_assigner(
     answers = {q.answer for q in _asked(episodes)} if "likelihood" in needs else ()
     lengths = (len(tokenizer.encode(space + answer)) for answer in answers for space in ("", " "))
     ranker = load_scorer(path, "ranker") if path else None
-    return CreditAssigner(config, benchmark, ranker, max(lengths, default=0))
+    return CreditAssigner(config, benchmark, ranker, largest(lengths))
 
 
 def _stacked(rows: Sequence[Group]) -> Group:
