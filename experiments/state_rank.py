@@ -1,118 +1,34 @@
-"""Trains a small Gated DeltaNet on text and associative recall, probes it, and prunes 38.9%.
+"""Probes a distilled SmolLM2-135M beside its untrained twin, and prunes its heads, for three seeds.
 
-    python -m experiments.state_rank --hotpotqa FILE --longmemeval FILE --squad FILE
+    python -m experiments.state_rank --hotpotqa FILE --squad FILE
 
-It trains on the first two. Half of SQuAD's articles are probed, and the other half give the
-perplexity. Run it again to resume.
+It distils on HotpotQA's paragraphs. Some of SQuAD's articles are probed, and others give the
+perplexity. The SQuAD file is a list of `title` and `context`. Run it again to resume.
 """
 
-import itertools
 import json
-import random
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import tokenizers
 import tyro
 
 import jaxmem
+from experiments import distil
+from experiments.paired import with_interval
 from jaxmem.data.files import read_json, write_text
+from jaxmem.data.hub import checkpoint_folder
 from jaxmem.data.json_records import read_records
-from jaxmem.data.progress import show_progress
 from jaxmem.models.config_json import decoder_config
-from jaxmem.models.decoder import Decoder, random_model
-from jaxmem.models.export import write_tensors
+from jaxmem.models.decoder import Decoder
+from jaxmem.probes.costs import perplexity
+from jaxmem.probes.heads import choose_heads, joint_scores, without_heads
 
-CONFIG = {
-    "model_type": "qwen3_5_text",
-    "architectures": ["Qwen3_5ForCausalLM"],
-    "vocab_size": 2048,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention"] * 3,  # no attention, so all recall is the states'
-    "linear_num_key_heads": 6,
-    "linear_num_value_heads": 12,  # 36 in all, of which 14 are 38.9%
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "num_attention_heads": 1,
-    "tie_word_embeddings": True,
-    "eos_token_id": 0,
-}
-TRAINING = ["objective=sft", "batch=16", "micro_batch=4", "learn.model=4e-3", "save_every=100"]
-TRAINING += ["evaluate_every=100", "optimizer.warmup_steps=40", "optimizer.weight_decay=0.05"]
-STEPS = {"lists": 500, "mixed": 800}
-LENGTH, WORDS, FRACTION = 256, 64, 0.389
-
-
-def write_start(folder: Path, text: str) -> None:
-    """An untrained model, with a chat template that adds no markup."""
-    folder.mkdir(parents=True, exist_ok=True)
-    bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train_from_iterator([text], 2048, special_tokens=["<|end|>"], show_progress=False)
-    bpe.save(str(folder / "tokenizer.json"))
-    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    write_text(folder / "tokenizer_config.json", json.dumps({"chat_template": template}))
-    write_text(folder / "config.json", json.dumps(CONFIG))
-    config = decoder_config(CONFIG)
-    tensors = dict(random_model(config, jax.random.key(0)).tensors())
-
-    def source(name: str, shape: tuple[int, ...]) -> jax.Array:
-        """Layers start quiet, or their noise would drown the embedding."""
-        return tensors[name] * (0.02 if "out_proj" in name or "down_proj" in name else 1)
-
-    write_tensors(Decoder(config, source, scan_layers=False), folder)
-
-
-def recall_task(tokenizer: Any, pairs: int, rng: random.Random) -> list[list[int]]:
-    """Keys that are each followed by a value, and then the same pairs in three other orders."""
-    words = [n for n, s in tokenizer.spellings.items() if s[:1] == " " and s[1:].isalpha()]
-    keys, values = words[-2 * WORDS : -WORDS], words[-WORDS:]
-    told = [(key, rng.choice(values)) for key in rng.sample(keys, pairs)]
-    asked = [pair for _ in range(3) for pair in rng.sample(told, pairs)]
-    return [list(itertools.chain(*part)) for part in (told, asked)]
-
-
-def write_examples(folder: Path, examples: list[list[str]]) -> None:
-    """Each is a text to read, and one to predict."""
-    random.Random(0).shuffle(examples)
-    roles = "user", "assistant"
-    chats = [[{"role": r, "content": c} for r, c in zip(roles, x, strict=True)] for x in examples]
-    lines = [json.dumps({"messages": chat}) for chat in chats]
-    write_text(folder / "held_out.jsonl", "\n".join(lines[:64]))
-    write_text(folder / "train.jsonl", "\n".join(lines[64:]))
-
-
-def write_stages(out: Path, tokenizer: Any, text: str) -> None:
-    """Short lists alone come first. Among text, the model is slow to discover recall."""
-    ids, rng = tokenizer.encode(text), random.Random(0)
-
-    def lists(count: int, sizes: list[int]) -> list[list[str]]:
-        tasks = (recall_task(tokenizer, rng.choice(sizes), rng) for _ in range(count))
-        return [list(map(tokenizer.decode, task)) for task in tasks]
-
-    write_examples(out / "lists", lists(5000, [2, 4, 8]))
-    pieces = (tokenizer.decode(ids[n : n + LENGTH - 8]) for n in range(0, len(ids), LENGTH - 8))
-    texts = [["", piece] for piece in pieces if 1 < len(tokenizer.encode(piece)) <= LENGTH]
-    write_examples(out / "mixed", texts + lists(len(texts) // 3, [8, 16, 32]))
-
-
-def recall_accuracy(folder: Path) -> float:
-    """On 64 new lists of 32 pairs, the first time that each key is asked."""
-    tokenizer, rng = jaxmem.load_tokenizer(folder), random.Random(1)
-    tasks = [recall_task(tokenizer, 32, rng) for _ in range(64)]
-    ids = np.array([told + asked[:64] for told, asked in tasks])
-    predicted = jaxmem.logits(jaxmem.load_model(folder), ids).argmax(-1)
-    return float((predicted[:, 64::2] == ids[:, 65::2]).mean())
-
-
-def training_text(hotpotqa: Path, longmemeval: Path) -> str:
-    questions, histories = (row for _, row in read_records(hotpotqa)), read_json(longmemeval)
-    paragraphs = ["".join(lines) for row in questions for _, lines in row["context"]]
-    turns = [t["content"] for h in histories for chat in h["haystack_sessions"] for t in chat]
-    return "\n".join(dict.fromkeys(paragraphs + turns))
+TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTH, WINDOWS, ARTICLES = 512, 96, 8
+STEPS, FRACTION, RANDOM_CHOICES = 288, 4 / 9, 3
 
 
 def write_articles(folder: Path, squad: Path) -> list[Path]:
@@ -122,47 +38,75 @@ def write_articles(folder: Path, squad: Path) -> list[Path]:
     paths = [folder / f"{number}.txt" for number in range(len(articles))]
     for path, passages in zip(paths, articles.values(), strict=True):
         write_text(path, "\n".join(passages))
-    return paths
+    return paths[: 2 * ARTICLES]
 
 
-def main(
-    hotpotqa: Path,
-    longmemeval: Path,
-    squad: Path,
-    out: Path = Path("runs/state_rank"),
-) -> None:
-    model, articles = out / "start", write_articles(out / "articles", squad)
-    if not (out / "mixed/train.jsonl").exists():
-        write_start(model, text := training_text(hotpotqa, longmemeval))
-        write_stages(out, jaxmem.load_tokenizer(model), text)
-    with show_progress() as report:
-        for stage, steps in STEPS.items():
-            data = [f"data.{split}={out / stage / split}.jsonl" for split in ("train", "held_out")]
-            changes = [*TRAINING, f"steps={steps}", f"model={model}", *data]
-            config, run = jaxmem.override(jaxmem.Training(), changes), out / stage / "run"
-            jaxmem.train(config, run, report=report)
-            model = run / "model"
-        jaxmem.probe(articles[::2], out / "untrained", model=out / "start", report=report)
-        jaxmem.probe(articles[::2], out / "probe", model=model, report=report)
-        print(f"before: recall {recall_accuracy(model):.1%}")
-        selections = [("high", 0), ("low", 0), *(("random", seed) for seed in range(5))]
-        for per_layer, (select, seed) in itertools.product([False, True], selections):
-            pruned = out / f"{select}{seed}{'-per-layer' * per_layer}"
-            if not (pruned / "config.json").exists():
-                jaxmem.prune(
-                    model,
-                    out / "probe",
-                    pruned,
-                    fraction=FRACTION,
-                    select=select,
-                    texts=articles[1::2],
-                    settings=jaxmem.Pruning(per_layer=per_layer),
-                    seed=seed,
-                    report=report,
-                )
-            row = read_json(pruned / "prune.json")["after"][select]
-            costs = "perplexity {perplexity:.1f}, {state_bytes} bytes, speed {speedup:.2f}"
-            print(f"{pruned.name}: recall {recall_accuracy(pruned):.1%}, {costs.format(**row)}")
+def teacher_activations(teacher: Decoder, hotpotqa: Path, path: Path) -> np.ndarray:
+    if not path.exists():
+        rows = (row for _, row in read_records(hotpotqa))
+        paragraphs = dict.fromkeys("".join(lines) for row in rows for _, lines in row["context"])
+        ids = jaxmem.load_tokenizer(TEACHER).encode("\n".join(paragraphs))
+        windows = np.reshape(ids[: WINDOWS * LENGTH], (WINDOWS, LENGTH))
+        np.save(path, np.array([distil.attention_activations(teacher, x) for x in windows]))
+    return np.load(path, mmap_mode="r")
+
+
+def pruned_perplexities(
+    model: Decoder, probed: dict[str, Any], windows: list[list[int]], seed: int
+) -> dict[str, float]:
+    """With the same number of heads cut from each layer. `random` is a geometric mean."""
+    heads = [(head["layer"], head["head"]) for head in probed["heads"]]
+    means = np.mean([[head["rank"], head["nuclear_norm"]] for head in probed["heads"]], 2)
+    scores = joint_scores(means[:, 0], means[:, 1], probed["most_rank"], jaxmem.Pruning().alpha)
+
+    def after(order: np.ndarray) -> float:
+        removed = choose_heads([heads[n] for n in order.argsort()], FRACTION, per_layer=True)
+        return perplexity(without_heads(model, removed), windows)
+
+    draws = np.random.default_rng(seed).random((RANDOM_CHOICES, len(heads)))
+    random = float(np.exp(np.mean(np.log(list(map(after, draws))))))
+    return {"high": after(-scores), "low": after(scores), "random": random}
+
+
+def main(hotpotqa: Path, squad: Path, out: Path = Path("runs/state_rank"), seeds: int = 3) -> None:
+    articles, tokenizer = write_articles(out / "articles", squad), jaxmem.load_tokenizer(TEACHER)
+    windows = [tokenizer.encode(path.read_text())[:LENGTH] for path in articles[1::2]]
+    teacher, base = jaxmem.load_model(TEACHER, "float32"), checkpoint_folder(TEACHER, weights=False)
+    config, probing = (
+        decoder_config(distil.hybrid_settings(base)),
+        ("times=[32,128,512]", "windows=1"),
+    )
+    activations = cache(lambda: teacher_activations(teacher, hotpotqa, out / "activations.npy"))
+
+    def study(seed: int, folder: Path) -> dict[str, Any]:
+        twin = distil.untrained_twin(teacher, config, jax.random.key(seed))
+        if not (folder / "distilled/config.json").exists():
+            distil.save(twin, base, folder / "twin")
+            distil.save(
+                distil.distilled(twin, activations(), STEPS, seed), base, folder / "distilled"
+            )
+        found: dict[str, Any] = {"perplexity": {}}
+        for name in ("twin", "distilled"):
+            model, settings = folder / name, jaxmem.override(jaxmem.Probing(), probing)
+            probed = jaxmem.probe(
+                articles[::2], folder / f"{name}-probe", model=model, settings=settings
+            )
+            ranks = np.array([head["rank"][-1] for head in probed["heads"]])
+            found[name] = {key: probed[key] for key in ("strata", "consistency")}
+            found[name]["rank_quartiles"] = np.percentile(ranks, [0, 25, 50, 75, 100]).tolist()
+            found["perplexity"][name] = perplexity(loaded := jaxmem.load_model(model), windows)
+        found["perplexity"] |= pruned_perplexities(loaded, probed, windows, seed)
+        return found
+
+    paths = [out / str(seed) / "study.json" for seed in range(seeds)]
+    for seed, path in enumerate(paths):
+        if not path.exists():
+            write_text(path, json.dumps(study(seed, path.parent)))
+        print(f"seed {seed}: {path.read_text()}", flush=True)
+    print(f"teacher: perplexity {perplexity(teacher, windows):.1f}")
+    each = [read_json(path)["perplexity"] for path in paths]
+    for name in ("high", "low"):
+        print(f"{name} less random:", with_interval([x[name] - x["random"] for x in each], 2))
 
 
 if __name__ == "__main__":

@@ -38,6 +38,11 @@ def _llama(hf: Json) -> Json:
     return {"biased": _attention_biases(hf) + mlp}
 
 
+def _llama_delta_net(hf: Json) -> Json:
+    """Ours: Llama with Qwen3.5's Gated DeltaNet in some layers. The 1 in its name is its format."""
+    return _llama(hf) | {"delta_net": _delta_net(hf, fused=False)}
+
+
 def _smollm3(hf: Json) -> Json:
     layers, every = _size(hf, "num_hidden_layers"), _size(hf, "no_rope_layer_interval", 4)
     rotated = hf.get("no_rope_layers", [(layer + 1) % every for layer in range(layers)])
@@ -117,6 +122,7 @@ _GEMMA3 = {
 }
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _llama, {}),
+    "llama_delta_net_1": Family("LlamaDeltaNet", _llama_delta_net, {}, "linear_attention"),
     "smollm3": Family("SmolLM3ForCausalLM", _smollm3, _SMOLLM3),
     "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", _granite4, {}, "attention"),
     "olmo2": Family("Olmo2ForCausalLM", _olmo2, {"rms_norm_eps": 1e-5}),
