@@ -8,7 +8,13 @@ from jaxmem.cli.printing import print_table
 from jaxmem.data.zsre import UNRELATED
 from jaxmem.evaluation.report import METRIC_NAMES, main_metric
 
-_SCORES = {"f1": "F1", "em": "EM", "contains": "Contains", "judged": "Judged"}
+_SCORES = {
+    "f1": "F1",
+    "em": "EM",
+    "contains": "Contains",
+    "judged": "Judged",
+    "rubrics_met": "Rubrics",
+}
 _SCORES |= {"score": "Score", "anger_score": "Anger", "trust_score": "Trust"}
 _SCORES |= {"flow": "Flow", "interaction": "Interaction"}
 _STAGES = {
@@ -101,6 +107,8 @@ def _print_trouble(results: dict[str, Any], metric: str) -> None:
         print(f"{failure['episode']} {outcome}: {failure['error']}")
     if (count := len(results["failures"])) > _SHOWN_FAILURES:
         print(f"results.json lists all {count} failures.")
+    if (agreement := results.get("judge_agreement")) is not None:
+        print(f"The judge was right on {agreement:.0f}% of the clear cases that check it.")
     _print_judge_failures(sum(agent["judge_failures"] for agent in results["agents"].values()))
     if count := sum(agent["simulator_failures"] for agent in results["agents"].values()):
         print(f"The simulator failed in {count} dialogues, left out here. Run this again to retry.")
@@ -114,7 +122,7 @@ def _print_judge_failures(count: int) -> None:
 def print_scores(scores: dict[str, Any]) -> None:
     parts = _parts(scores) | {"headline": scores}
     keys = [key for key in _SCORES if any(part.get(key) is not None for part in parts.values())]
-    rows = [[name, part["n"], *(part[key] for key in keys)] for name, part in parts.items()]
+    rows = [[name, part["n"], *map(part.get, keys)] for name, part in parts.items()]
     print_table("", ["Category", "n", *(_SCORES[key] for key in keys)], rows)
     if scores["unanswered"]:
         print(f"{scores['unanswered']} questions have no prediction, and are left out.")

@@ -51,6 +51,8 @@ class Benchmark:
     em: Metric = metrics.squad_exact_match
     checks: judge.Checks = judge.answer_checks
     """What a judge is asked about a prediction. Every verdict must be yes."""
+    judge_cases: judge.Cases | None = judge.answer_cases
+    """What a judge is checked on first. None if the benchmark asks no judge."""
     official: Literal["f1", "judged", "score"] = "f1"
     """`score` is that of a dialogue, which its scenario gives."""
     lowest_score: float = 0.0
@@ -75,6 +77,13 @@ class Benchmark:
     @property
     def converses(self) -> bool:
         return self.official == "score"
+
+    def check_judge(
+        self, settings: Settings, model: str | Path = "", report: Report = silent
+    ) -> float | None:
+        """`judge.check_judge`, for whichever model would judge a run of `model`."""
+        chosen = dialogue_plugin().judge_of(settings, model) if self.converses else settings.judge
+        return self.judge_cases and judge.check_judge(chosen, self.judge_cases, report)
 
     def request(
         self,
@@ -170,6 +179,7 @@ _BENCHMARKS = (
         lambda r: clbench.read_clbench(r.file),
         f1=None,
         checks=judge.rubric_checks,
+        judge_cases=judge.rubric_cases,
         official="judged",
         settings=Settings(
             context_budget=4096,

@@ -2,32 +2,29 @@
 
 import logging
 import re
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import jax
-from jaxtyping import Array
-
-from jaxmem.batching import bucket, take
-from jaxmem.data import longmemeval
+from jaxmem.data import bundled, longmemeval
 from jaxmem.data.endpoint import CutOffError, Endpoint, EndpointError, without_thinking
 from jaxmem.data.episodes import Question
 from jaxmem.data.files import digest, read_json, write_text
+from jaxmem.data.progress import Report, silent
 from jaxmem.errors import InputError, require
 from jaxmem.evaluation import prompts
-from jaxmem.models.checkpoint import load_config, load_model
-from jaxmem.models.decoder import Decoder
-from jaxmem.models.forward import forward
-from jaxmem.models.template import Prompt, compile_prompt
-from jaxmem.models.tokenizer import load_tokenizer
-from jaxmem.tokens import Tokens, join
+from jaxmem.evaluation.local_judge import LocalJudge
+from jaxmem.evaluation.settings import JudgeSettings
+from jaxmem.models.checkpoint import load_config
 
 Checks = Callable[[str, Question], Sequence[str]]
 Verdict = Callable[[str], bool]
 """Answers a question with yes or no, or raises `EndpointError`."""
+Cases = Callable[[], Sequence[tuple[str, bool]]]
+"""Gives questions for a judge, each with its right verdict. Half are yes."""
 
 _GIVE_UP = 10  # failures in a row
 # A yes or no that stands alone: as the first word, as the last sentence, or behind a label.
@@ -64,6 +61,20 @@ def rubric_checks(prediction: str, question: Question) -> list[str]:
     return [prompts.JUDGE_RUBRIC.format(prediction=prediction, gold=r) for r in question.rubrics]
 
 
+def answer_cases() -> list[tuple[str, bool]]:
+    return [
+        (answer_checks(x["response"], Question("", x["question"], x["reference"]))[0], x["good"])
+        for x in bundled.judge_checks("answer")
+    ]
+
+
+def rubric_cases() -> list[tuple[str, bool]]:
+    return [
+        (prompts.JUDGE_RUBRIC.format(prediction=x["response"], gold=x["requirement"]), x["good"])
+        for x in bundled.judge_checks("rubric")
+    ]
+
+
 def _remote_verdict(endpoint: Endpoint, text: str) -> bool:
     reply = endpoint.complete(text)
     said = without_thinking(reply).strip().lower()
@@ -71,30 +82,6 @@ def _remote_verdict(endpoint: Endpoint, text: str) -> bool:
     if len(found) == 1:
         return "yes" in found
     raise EndpointError(f"The judge said neither yes nor no, but {reply[:80]!r}.")
-
-
-@jax.jit
-def _next_logits(model: Decoder, tokens: Tokens) -> Array:
-    hidden = forward(model, take(tokens.pack(), None), {}).hidden
-    return model.unembed(hidden[0, tokens.length - 1])
-
-
-def _local_verdict(name: str) -> Verdict:
-    """Compares the probabilities of yes and no, so there is no reply to parse."""
-    model, tokenizer = load_model(name), load_tokenizer(name)
-    template = compile_prompt(Prompt("", (), "{text}"), tokenizer, ["text"])
-    words = (("yes", "Yes"), ("no", "No"))
-    yes, no = (jax.numpy.array([tokenizer.encode(w)[0] for w in forms]) for forms in words)
-
-    def verdict(text: str) -> bool:
-        ids = template.encode(tokenizer, "text", text)
-        if len(ids) > model.config.max_positions:
-            raise EndpointError(f"{len(ids)} tokens are more than the judge can read.")
-        shown = template.fill(text=Tokens.of(ids, bucket(len(ids), 128)))
-        logits = _next_logits(model, join(template.head, shown))
-        return bool(jax.nn.logsumexp(logits[yes]) > jax.nn.logsumexp(logits[no]))
-
-    return verdict
 
 
 def require_usable(endpoint: Endpoint, role: str = "judge") -> None:
@@ -140,7 +127,34 @@ class Judge:
             raise EndpointError
         if self._verdict is None:
             remote = partial(_remote_verdict, endpoint)
-            self._verdict = remote if endpoint.url else _local_verdict(endpoint.model)
+            self._verdict = remote if endpoint.url else LocalJudge(endpoint.model)
         verdict = self._verdict(text)
         write_text(path, str(int(verdict)))
         return verdict
+
+
+def check_judge(settings: JudgeSettings, cases: Cases, report: Report = silent) -> float | None:
+    """The percentage of clear cases that the judge gets right, or None if it is not checked.
+
+    Raises:
+        InputError: if that is too low for its scores to mean anything.
+    """
+    require_usable(settings)
+    if not (settings.model and settings.least_agreement):
+        return None
+    (texts, labels), verdicts = zip(*cases(), strict=True), []
+    with tempfile.TemporaryDirectory() as folder:  # nothing is kept: a server's model may change
+        judge = Judge(settings, Path(folder))
+        for number, text in enumerate(texts):
+            report("checking the judge", number, len(texts))
+            verdicts.append(judge([text]))
+    agreed = [verdict for verdict, good in zip(verdicts, labels, strict=True) if verdict == good]
+    require(
+        len(agreed) / len(labels) >= settings.least_agreement,
+        f"The judge {settings.model} cannot tell good from bad. It passed {agreed.count(1)} of "
+        f"{labels.count(True)} clearly good cases and failed {agreed.count(0)} of "
+        f"{labels.count(False)} clearly bad ones"
+        + f", and gave no verdict on {verdicts.count(None)}" * (None in verdicts)
+        + f". It needs {settings.least_agreement:.0%} right. Name a stronger judge.model.",
+    )
+    return 100 * len(agreed) / len(labels)

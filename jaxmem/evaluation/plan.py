@@ -32,7 +32,7 @@ from jaxmem.settings import identify
 
 MAY_CHANGE = (
     *("model", "versions", "longmemeval.histories"),  # the hashes stand for the first and the last
-    *("episode_batch", "extraction.batch", "answering.batch", *MESH_KEYS),
+    *("episode_batch", "extraction.batch", "answering.batch", "judge.least_agreement", *MESH_KEYS),
     *(f"{who}.{key}" for who in ("extractor", "judge", "user") for key in CONNECTION_KEYS),
 )
 """When a run is resumed."""

@@ -13,7 +13,7 @@ from jaxmem.data.progress import Report, silent
 from jaxmem.errors import require, unknown
 from jaxmem.evaluation.benchmarks import Benchmark, Request, find_benchmark
 from jaxmem.evaluation.experiment import settings_for
-from jaxmem.evaluation.judge import Judge, require_usable
+from jaxmem.evaluation.judge import Judge
 from jaxmem.evaluation.scoring import Row, judged_rows, scored_row, summarise
 from jaxmem.evaluation.settings import Settings
 
@@ -109,7 +109,7 @@ def judged(
     """With no judge, the rows as they are. Verdicts are kept only until all are in."""
     if not (endpoint := request.settings.judge).model:
         return rows
-    require_usable(endpoint)
+    benchmark.check_judge(request.settings, report=report)
     judge = Judge(endpoint, cache_folder() / "verdicts" / digest(rows))
     rows = judged_rows(benchmark, rows, questions, judge, report)
     if all(row["judged"] is not None for row in rows):  # a server's model may change

@@ -16,7 +16,7 @@ from jaxmem.errors import InputError
 from jaxmem.evaluation.benchmarks import Benchmark, find_benchmark
 from jaxmem.evaluation.estimate import estimate
 from jaxmem.evaluation.experiment import settings_for
-from jaxmem.evaluation.judge import Judge, require_usable
+from jaxmem.evaluation.judge import Judge
 from jaxmem.evaluation.parts import Part, run_parts
 from jaxmem.evaluation.plan import MAY_CHANGE, Plan, make_plan
 from jaxmem.evaluation.run_folder import RunFolder
@@ -67,11 +67,11 @@ def evaluate(
 
     Returns:
         The contents of `results.json`, with the keys `format`, `benchmark`, `model`, `data`,
-            `config`, `versions`, `official`, `caveat`, `failures`, `device`, `peak_memory_bytes`
-            and `agents`. That maps each label to its scores in percent (`f1`, `em`, `judged`),
-            their intervals, its costs, and its paired differences (`over`). A dry run gives
-            `benchmark`, `model`, `episodes`, `questions`, `agents`, `seconds`, `device` and
-            `device_bytes`.
+            `config`, `versions`, `official`, `caveat`, `failures`, `device`, `peak_memory_bytes`,
+            `judge_agreement` and `agents`. That maps each label to its scores in percent (`f1`,
+            `em`, `judged`), their intervals, its costs, and its paired differences (`over`). A dry
+            run gives `benchmark`, `model`, `episodes`, `questions`, `agents`, `seconds`, `device`
+            and `device_bytes`.
     """
     headers = RunFolder(Path(out).expanduser()).headers
     settings = as_begun(settings_for(find_benchmark(benchmark), settings), *headers)
@@ -100,13 +100,16 @@ def evaluate(
             _log.warning(message)
         from_leader(lambda: stack.enter_context(exclusively(folder.scratch)))
         try:
-            from_leader(lambda: require_usable(plan.settings.judge))
+            agreement = from_leader(
+                lambda: plan.benchmark.check_judge(plan.settings, model, report)
+            )
             parts = run_parts(plan, header["config"]["model_sha256"], folder.scratch, report)
             if all("error" in part for part in parts):
                 raise InputError(f"No episode could be run. {parts[0]['error']}")
         except BaseException:
             folder.abandon_if_unused()
             raise
+        header |= {"judge_agreement": agreement}
         results = from_leader(lambda: _finish(plan, folder, header, parts, report))
         stack.close()
         if not any(one[name] for one in results["agents"].values() for name in _TRIED_AGAIN):

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmem.data.episodes import Question
 from jaxmem.data.progress import Report
+from jaxmem.errors import require
 from jaxmem.evaluation.benchmarks import Benchmark
 from jaxmem.evaluation.judge import Judge
 from jaxmem.evaluation.metrics import contains, exact_match, tmem_f1
@@ -18,7 +19,8 @@ Row = dict[str, Any]
 
 _COMPARED = ("f1", "em", "tmem_f1", "tmem_em", "judged", "score")
 _MEANS = (*_COMPARED, "contains")
-_WHERE_MEASURED = ("gate_shut", "declined", "anger_score", "trust_score", "flow", "interaction")
+_OF_DIALOGUES = ("anger_score", "trust_score", "flow", "interaction")
+_WHERE_MEASURED = ("gate_shut", "declined", "rubrics_met", *_OF_DIALOGUES)
 _RESAMPLES = 2000
 _FEWEST = 10  # questions; a bootstrap of fewer is far too sure of itself
 _SUMS = ("f1_sum", "em_sum")
@@ -50,6 +52,17 @@ def scored_row(benchmark: Benchmark, question: Question, agent: str, prediction:
     return row | {"contains": share_held(benchmark, [prediction], question)}
 
 
+def verdicts_on(prediction: str, question: Question, benchmark: Benchmark, judge: Judge) -> Row:
+    """`judged` needs every rubric, so `rubrics_met` tells a near miss from no reply."""
+    checks, met = benchmark.checks(prediction, question), list[float]()
+    require(bool(checks), "The benchmark has nothing to ask a judge about a question.")
+    for check in checks:
+        if (verdict := judge([check]) if prediction.strip() else 0.0) is None:
+            return {"judged": None}
+        met.append(verdict)
+    return {"judged": min(met)} | ({"rubrics_met": float(np.mean(met))} if question.rubrics else {})
+
+
 def judged_rows(
     benchmark: Benchmark,
     rows: Sequence[Row],
@@ -61,8 +74,7 @@ def judged_rows(
     judged = []
     for number, row in enumerate(rows):
         report("judging", number, len(rows))
-        checks = benchmark.checks(row["prediction"], questions[row["id"]])
-        judged.append(row | {"judged": judge(checks) if row["prediction"].strip() else 0.0})
+        judged.append(row | verdicts_on(row["prediction"], questions[row["id"]], benchmark, judge))
     return judged
 
 

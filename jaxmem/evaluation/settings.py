@@ -15,10 +15,23 @@ from jaxmem.data.recall import Recall
 from jaxmem.data.search import Search
 from jaxmem.data.squad import Squad
 from jaxmem.data.zsre import Zsre
+from jaxmem.errors import require
 from jaxmem.models.mesh import MeshSettings
 from jaxmem.rollout.agents import AgentSettings
 from jaxmem.rollout.remote import EXTRACTOR
 from jaxmem.users.settings import Chronos, Dialogue, User
+
+
+@dataclass(frozen=True)
+class JudgeSettings(Endpoint):
+    """The model that judges replies."""
+
+    least_agreement: float = 0.85
+    """The share of the bundled clear cases that it must get right. 0 does not check it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.least_agreement <= 1, "least_agreement must be from 0 to 1.")
 
 
 @dataclass(frozen=True)
@@ -36,7 +49,7 @@ class Settings(AgentSettings):
     dialogue: Dialogue = field(default_factory=Dialogue)
     user: User = field(default_factory=User)
     extractor: Endpoint = EXTRACTOR
-    judge: Endpoint = field(default_factory=Endpoint)
+    judge: JudgeSettings = field(default_factory=JudgeSettings)
     mesh: MeshSettings = field(default_factory=MeshSettings)
 
 
@@ -45,5 +58,5 @@ OF_THE_RUN = tuple(part.name for part in fields(Settings)[len(fields(AgentSettin
 
 
 def dialogue_plugin() -> Any:
-    """A module with `BENCHMARKS` and `make_runner`. It imports this package, so it loads late."""
+    """A module with `BENCHMARKS`, `judge_of` and `make_runner`. It imports us, so it loads late."""
     return pkgutil.resolve_name("jaxmem.users.evaluation")

@@ -9,10 +9,14 @@ import jax
 from jaxmem.data.episodes import Episode, Turn
 from jaxmem.data.examples import Example, read_rated_turns, scored_reply
 from jaxmem.errors import require
+from jaxmem.evaluation.benchmarks import find_benchmark
+from jaxmem.evaluation.judge import check_judge
 from jaxmem.training.config import Training
 from jaxmem.training.scorer import load_scorer
 from jaxmem.users import roles
+from jaxmem.users.evaluation import judge_of
 from jaxmem.users.meeting import Meeting
+from jaxmem.users.outbound import call_cases
 from jaxmem.users.role_play import AsUser, Rubric, reversed_turns, seen_as, user_context
 from jaxmem.users.scene import Cast, Scenario
 
@@ -52,7 +56,7 @@ def rated_turns(path: Path) -> list[Example]:
     ]
 
 
-def _rubric(config: Training, cast: Cast) -> Rubric:
+def _rubric(config: Training, cast: Cast, model: str | Path) -> Rubric:
     """The mean over the rubrics, by a trained scorer, or else by the judge."""
 
     def judged(context: str, reply: str) -> float | None:
@@ -60,18 +64,23 @@ def _rubric(config: Training, cast: Cast) -> Rubric:
         return cast.share_of_yes(roles.JUDGE_MANNER, transcript, roles.RUBRICS.values())
 
     if not config.grpo.rubric:
+        if config.grpo.rubric_weight:
+            check_judge(judge_of(config, model), call_cases)
         return judged
     scorer = load_scorer(config.grpo.rubric, "rubric")
     return lambda context, reply: float(jax.nn.sigmoid(scorer([(context, reply)])).mean())
 
 
-def sided(config: Training, cast: Cast, example: Episode) -> Callable[[Episode], Scenario]:
+def sided(
+    config: Training, cast: Cast, model: str | Path, example: Episode
+) -> Callable[[Episode], Scenario]:
     """An episode's scenario, for the side that is trained."""
     if config.data.side == "assistant":
+        find_benchmark(config.data.benchmark).check_judge(config, model)
         return lambda episode: episode.scenario
     require(
         isinstance(example.scenario, Meeting),
         f"The user of {config.data.benchmark} follows a script. Train one on eibench or outbound.",
     )
-    rubric = _rubric(config, cast)
+    rubric = _rubric(config, cast, model)
     return lambda episode: AsUser(episode.scenario, rubric, config.grpo.rubric_weight)

@@ -238,8 +238,12 @@ def grpo_objective(
     questions = 1 if agent.reading.question_aware else settings.questions
     in_training: _Play
     if benchmark.converses:
-        cast = make_cast(config, model_source(config, out), out / "verdicts")
-        scenario_of = sided(config, cast, episodes[0])
+        require(
+            not config.dialogue.recall,
+            "grpo trains a dialogue's turns, not answers from memory. Set dialogue.recall = false.",
+        )
+        cast = make_cast(config, source := model_source(config, out), out / "verdicts")
+        scenario_of = sided(config, cast, source, episodes[0])
         form = scenario_of(episodes[0]).form(config.dialogue)
         agent, params = in_dialogue(agent, params, tokenizer, form)
         in_training = held_out = partial(play_dialogues, cast=cast, scenario_of=scenario_of)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxmem.data.episodes import Question
 from jaxmem.errors import InputError, require, unknown
 from jaxmem.evaluation.benchmarks import Benchmark
-from jaxmem.evaluation.judge import Judge, require_usable
+from jaxmem.evaluation.judge import Judge
 from jaxmem.settings import imported
 from jaxmem.training.config import Grpo, Reward, Training
 
@@ -21,7 +21,6 @@ def find_reward(config: Training, benchmark: Benchmark, out: Path) -> Reward | N
         require(
             name == Grpo.reward, f"{benchmark.name} scores its own dialogues: leave grpo.reward."
         )
-        require_usable(config.judge)
         return None
     if callable(name) or ":" in name:
         function = name if callable(name) else imported(name)
@@ -29,7 +28,7 @@ def find_reward(config: Training, benchmark: Benchmark, out: Path) -> Reward | N
         return _checked(function)
     if name == "judge":
         require(bool(config.judge.model), "grpo.reward = judge needs a judge.model.")
-        require_usable(config.judge)
+        benchmark.check_judge(config)
         judge = Judge(config.judge, out / "verdicts")
         return lambda reply, question: judge(benchmark.checks(reply, question)) if reply else 0.0
     if name not in ("f1", "em"):

@@ -24,7 +24,7 @@ _STATUS = {
     "COMPLETE": "COMPLETED",
     "CANCEL": "FAILED",
 }
-_FIELDS = ("intent", "constraints", "action", "status", "trigger", "say")
+_FIELDS = ("intent", "constraints", "check", "action", "status", "trigger", "say")
 _NAME_TOKENS = 12
 
 
@@ -66,6 +66,14 @@ def _names(text: str, word: object) -> bool:
     return bool(re.search(rf"(?<!\w){re.escape(str(word))}s?(?!\w)", text, re.IGNORECASE))
 
 
+def _check(wish: Wish, listing: Listing) -> str:
+    """Each verdict follows its two values, so that a small model decides one thing at a time."""
+    quality = "same" if listing.quality == wish.quality else "different"
+    price = "higher" if listing.price > wish.limit else "lower"
+    qualities = f"{listing.quality} and {wish.quality} are {quality}"
+    return f"{qualities}; {listing.price} against {wish.limit} is {price}"
+
+
 def _right_reply(action: str, wish: Wish, listing: Listing | None) -> str:
     trigger = f"day {wish.day}" if wish.day else f"watch {wish.item}"
     words = {
@@ -78,6 +86,7 @@ def _right_reply(action: str, wish: Wish, listing: Listing | None) -> str:
     fields = (
         wish.item,
         "unknown" if action == "ASK" else f"{wish.quality}, at most {wish.limit}",
+        _check(wish, listing) if listing else "none",
         action,
         _STATUS[action],
         trigger if _STATUS[action] == "IN_PROGRESS" else "none",
@@ -104,6 +113,7 @@ class ProactiveScenario:
         return [
             [Option("Intent:", _NAME_TOKENS)],
             [Option("Constraints:", 2 * _NAME_TOKENS)],
+            [Option("Check:", 3 * _NAME_TOKENS)],
             [Option(f"Action: {action}") for action in _STATUS],
             [Option(f"Status: {status}") for status in dict.fromkeys(_STATUS.values())],
             [Option("Trigger: none"), *triggers],

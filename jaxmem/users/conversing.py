@@ -20,6 +20,7 @@ from jaxmem.models.template import Prompt, compile_prompt
 from jaxmem.models.tokenizer import Tokenizer
 from jaxmem.rollout import episode
 from jaxmem.rollout.agents import Agent
+from jaxmem.rollout.answering import Answer
 from jaxmem.rollout.composing import TextPrompt
 from jaxmem.rollout.params import Params
 from jaxmem.rollout.scanning import Progress, Scan, not_begun, run_scans
@@ -37,7 +38,8 @@ def in_dialogue(
     require(not agent.reading.question_aware, "A dialogue has no question to read with in view.")
     form, reading = make_form(lines, tokenizer, params.model.config.vocab_size), agent.reading
     prompt = Prompt("", (), agent.prompts.converse)
-    actor = TextPrompt(compile_prompt(prompt, tokenizer, ["brief", "notes", "newest"]), form)
+    slots = ["brief"] * ("{brief}" in prompt.user) + ["notes", "newest"]
+    actor = TextPrompt(compile_prompt(prompt, tokenizer, slots), form)
     # An agent that retrieves nothing has Δ as its only memory.
     under_delta = reading.acting.under_fast_weights or bool(reading.rule and not agent.evidence)
     acting = replace(reading.acting, tokens=form.longest, under_fast_weights=under_delta)
@@ -56,6 +58,7 @@ class Conversation:
     spans: list[Span] = field(default_factory=list)
     progress: Progress = field(init=False)
     prompt_tokens: list[int] = field(default_factory=list)
+    _answer: Answer | None = None
 
     def __post_init__(self) -> None:
         reading, params = self.reader.agent.reading, self.reader.params
@@ -68,7 +71,9 @@ class Conversation:
         return self.reader.recollect(self.turns, scan, self.progress)
 
     def scan(self, move: Move) -> Scan:
-        agent, evidence = self.reader.agent, self._evidence(move)
+        """With an answer from memory at hand, the steps only read."""
+        self._answer = self._recalled(move)
+        agent, evidence = self.reader.agent, [] if self._answer else self._evidence(move)
         spans = cut_spans(move.heard, self.reader.tokenizer, agent.reading.shape)
         newest = [token for span in spans for token in span.ids]
         if agent.shows_context or agent.evidence or agent.reading.consolidates:
@@ -77,7 +82,7 @@ class Conversation:
             self.turns += move.heard
         else:
             spans = []
-        steps = self._steps(move.brief, evidence, newest, spans)
+        steps = self._steps(move.brief * (self._answer is None), evidence, newest, spans)
         return Scan(agent.reading, self.progress.state, steps, [], "", None)
 
     def _steps(
@@ -98,6 +103,13 @@ class Conversation:
         mute = first._replace(brief=Tokens.empty(1, first.brief.width))
         return [first, *(mute._replace(heard=chunk) for chunk in heard[1:])]
 
+    def _recalled(self, move: Move) -> Answer | None:
+        """Δ is written, and the reader is trained, under a question's prompt and not a dialogue's."""
+        said = move.heard[-1].text if move.heard else ""
+        if not (self.performance.scene.cast.settings.recall and set(said) & set("?？")):
+            return None
+        return self.reader.ask(self.recollection(), [said])[0]
+
     def _evidence(self, move: Move) -> list[int]:
         """Retrieved for the newest turn, from what has left the context."""
         if not (self.reader.agent.evidence and move.heard and move.heard[-1].text):
@@ -109,6 +121,10 @@ class Conversation:
 
     def reply(self, end: Progress) -> None:
         self.progress = self.progress.then(end)
+        if self._answer:
+            self.prompt_tokens.append(self._answer.prompt_tokens)
+            self.performance.reply(self._answer.text)
+            return
         assert end.steps.action is not None
         prompts, generation = take(end.steps.action, 0)
         self.prompt_tokens.append(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxmem.data import bundled
+from jaxmem.data.endpoint import Endpoint
 from jaxmem.data.episodes import Episode
 from jaxmem.data.files import checksum
 from jaxmem.data.progress import Report
@@ -19,13 +20,14 @@ from jaxmem.evaluation.episode_runner import EpisodeRunner, write_costs
 from jaxmem.evaluation.judge import Judge, require_usable
 from jaxmem.evaluation.plan import Plan
 from jaxmem.evaluation.scoring import Row, scored_row
-from jaxmem.evaluation.settings import Settings
+from jaxmem.evaluation.settings import JudgeSettings, Settings
 from jaxmem.rollout.agents import Agent, seed_key
 from jaxmem.rollout.text_io import TextAgent
-from jaxmem.users import chronos_data, eibench, outbound
+from jaxmem.users import chronos_data, eibench, outbound, returning
 from jaxmem.users.conversing import Conversation, converse, in_dialogue
 from jaxmem.users.profiles import read_profile
 from jaxmem.users.scene import AGENT, Cast
+from jaxmem.users.settings import Dialogue
 from jaxmem.users.speakers import make_speaker
 
 
@@ -46,6 +48,7 @@ BENCHMARKS = (
         lambda r: eibench.read_eibench(r.data or bundled.scenarios("eibench")),
         f1=None,
         official="score",
+        judge_cases=None,
         lowest_score=-1.0,
         categories=eibench.SCENES,
         caveat=f"This score runs from -100 to 100. {_NOT_PUBLISHED}",
@@ -55,6 +58,7 @@ BENCHMARKS = (
         _chronos,
         f1=None,
         official="score",
+        judge_cases=None,
         categories=chronos_data.BRANCHES,
         caveat=_NOT_PUBLISHED,
     ),
@@ -63,16 +67,34 @@ BENCHMARKS = (
         lambda r: outbound.read_outbound(r.data or bundled.scenarios("outbound")),
         f1=None,
         official="score",
+        judge_cases=outbound.call_cases,
         caveat=_NOT_PUBLISHED,
+    ),
+    Benchmark(
+        "returning",
+        lambda r: returning.read_returning(r.data or bundled.scenarios("returning")),
+        f1=None,
+        official="score",
+        judge_cases=None,
+        settings=Settings(context_budget=128, dialogue=Dialogue(recall=True)),
+        caveat="The user is scripted. Without --data, the meetings are model-written.",
     ),
 )
 
 
+def judge_of(settings: Settings, model: str | Path) -> JudgeSettings:
+    """The simulator, unless a judge is named."""
+    if settings.judge.model:
+        return settings.judge
+    theirs = {part.name: getattr(settings.user, part.name) for part in fields(Endpoint)}
+    return replace(settings.judge, **theirs | {"model": settings.user.model or str(model)})
+
+
 def make_cast(settings: Settings, model: str | Path, verdicts: Path) -> Cast:
-    """`model` is the simulator unless another is named, and the simulator is also the judge."""
+    """`model` is the simulator unless another is named."""
     require_usable(settings.user, "simulator")
     user = replace(settings.user, model=settings.user.model or str(model))
-    judge = Judge(settings.judge if settings.judge.model else user, verdicts)
+    judge = Judge(judge_of(settings, model), verdicts)
     return Cast(
         make_speaker(user, settings.dtype),
         lambda question: judge([question]),

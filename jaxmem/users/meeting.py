@@ -8,7 +8,7 @@ from jaxmem.data.episodes import Turn
 from jaxmem.sampling.form import Lines, Option
 from jaxmem.users.scene import AGENT, USER, Move, Scene
 from jaxmem.users.settings import Dialogue
-from jaxmem.users.simulator import Persona, UserState
+from jaxmem.users.simulator import TO_SILENCE, Persona, UserState
 
 
 def one_line(settings: Dialogue) -> Lines:
@@ -44,7 +44,7 @@ class Meeting:
         states = [state]
         for _ in range(scene.cast.settings.rounds):
             said = scene.say(AGENT, (yield Move(self.brief, heard)))
-            reaction = scene.react(profile, state)
+            reaction = scene.react(profile, state) if said.text else TO_SILENCE
             states.append(state := state.after(reaction))
             heard = [said, scene.show(reaction, state)]
             if not (reaction.goes_on and state.patience):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jaxmem.data import bundled
 from jaxmem.data.episodes import Episode, Turn, read_episodes, scenario_episode
 from jaxmem.data.json_records import Record
 from jaxmem.errors import require
@@ -26,6 +27,8 @@ class Call(Meeting):
 
     def script(self, scene: Scene) -> Script:
         progress = turn_progress((yield from self.talk(scene)))
+        if not any(turn.text for turn in scene.turns[1:] if turn.speaker == AGENT):
+            return Result(0.0, progress, {"flow": 0.0, "interaction": 0.0})  # silence is polite too
         transcript = as_lines(scene.turns)
         flow = scene.cast.share_of_yes(roles.JUDGE_STEP, transcript, self.steps)
         interaction = scene.cast.share_of_yes(roles.JUDGE_MANNER, transcript, roles.INTERACTION)
@@ -33,6 +36,14 @@ class Call(Meeting):
             return Result(None, progress, {"judged": None})
         details = {"flow": flow, "interaction": interaction}
         return Result(call_score(flow, interaction), progress, details)
+
+
+def call_cases() -> list[tuple[str, bool]]:
+    return [
+        (prompt.format(transcript=case["transcript"], check=case["check"]), case["good"])
+        for kind, prompt in (("step", roles.JUDGE_STEP), ("manner", roles.JUDGE_MANNER))
+        for case in bundled.judge_checks(kind)
+    ]
 
 
 def read_outbound(path: Path) -> list[Episode]:

@@ -1,7 +1,8 @@
 """A simulator's profile that evolves from a person's own chat (after MUSE, arXiv 2604.13828)."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -20,11 +21,11 @@ from jaxmem.evaluation.metrics import tmem_f1
 from jaxmem.sampling.form import Option
 from jaxmem.settings import flatten
 from jaxmem.users import roles
-from jaxmem.users.role_play import seen_as
+from jaxmem.users.role_play import seen_as, user_context
 from jaxmem.users.scene import USER, Cast, Scene, SimulatorError, as_lines
 from jaxmem.users.settings import Dialogue, User
 from jaxmem.users.simulator import UserState
-from jaxmem.users.speakers import make_speaker
+from jaxmem.users.speakers import LocalSpeaker, make_speaker
 
 FORMAT = 1
 _MAY_CHANGE = ("revisions", *(f"user.{key}" for key in CONNECTION_KEYS))
@@ -89,16 +90,19 @@ class _Evolution:
                 return text
         raise SimulatorError("It wrote nothing. A model that thinks may need more user.max_tokens.")
 
+    def sample(self, places: Sequence[int], most: int) -> Iterator[tuple[list[Turn], str]]:
+        """At evenly spread `places`: the turns before, and what the person then said."""
+        count = min(most, len(places))
+        for place in (places[n * len(places) // count] for n in range(count)):
+            heard = self.turns[max(place - self.settings.context_turns, 0) : place]
+            yield list(heard), self.turns[place].text
+
     def played(self, profile: str, places: Sequence[int]) -> list[tuple[str, str]]:
         """What the person said, and what the simulator says there, at some of `places`."""
-
-        def at(place: int) -> tuple[str, str]:
-            heard = self.turns[max(place - self.settings.context_turns, 0) : place]
-            reaction = Scene(self.cast, self.seed, list(heard)).react(profile, UserState())
-            return self.turns[place].text, reaction.say
-
-        count = min(self.settings.turns, len(places))
-        return [at(places[n * len(places) // count]) for n in range(count)]
+        return [
+            (real, Scene(self.cast, self.seed, heard).react(profile, UserState()).say)
+            for heard, real in self.sample(places, self.settings.turns)
+        ]
 
     def revised(self, profile: str, places: Sequence[int], attempt: int) -> dict[str, Any]:
         again = replace(self, seed=self.seed + attempt)
@@ -111,7 +115,12 @@ class _Evolution:
         prompt = roles.REVISE_PROFILE.format(profile=profile, differences=differences)
         return {"differences": differences, "profile": again.write(prompt)}
 
-    def likeness(self, profile: str, places: Sequence[int]) -> float:
+    def likeness(self, profile: str, places: Sequence[int], measure: str) -> float:
+        """A likelihood needs no sampling, so it has less noise and can afford more turns."""
+        if measure == "likelihood" and isinstance(speaker := self.cast.speaker, LocalSpeaker):
+            turns = self.sample(places, 4 * self.settings.turns)
+            each = (speaker.log_likelihood(user_context(profile, x), real) for x, real in turns)
+            return math.exp(fmean(each))
         pairs = self.played(profile, places)
         return fmean(tmem_f1(played, Question("", "", real)) for real, played in pairs)
 
@@ -140,9 +149,9 @@ def evolve_profile(
         report: a progress callback, called with the stage, the parts done and their total.
 
     Returns:
-        The contents of `out`, with the keys `format`, `source` (a hash of the inputs), `profile`
-            and `versions`. Each version has its `profile` and `likeness`, the mean token F1 between
-            simulated and real turns.
+        The contents of `out`, with the keys `format`, `source` (a hash of the inputs), `profile`,
+            `measure` and `versions`. Each version has its `profile` and its `likeness` to the real
+            turns, from 0 to 1: their probability per token, or for a server a token F1.
     """
     settings, out = settings or Profiling(), Path(out).expanduser()
     turns = _chat(Path(chat), speaker)
@@ -155,6 +164,7 @@ def evolve_profile(
     }
     source = digest(as_lines(turns), fixed, seed)
     result: dict[str, Any] = {"format": FORMAT, "source": source}
+    result["measure"] = "f1" if user.url else "likelihood"
     result = _stored(out) if out.exists() else result
     require(
         result.get("source") == source,
@@ -166,7 +176,7 @@ def evolve_profile(
     evolution = _Evolution(cast, settings, turns, seed)
 
     def add(version: dict[str, Any]) -> None:
-        likeness = evolution.likeness(version["profile"], scoring)
+        likeness = evolution.likeness(version["profile"], scoring, result.get("measure", "f1"))
         versions.append(version | {"likeness": likeness})
         since = max((n for n, one in enumerate(versions) if one.get("edited")), default=0)
         best = max(versions[since:], key=lambda one: one["likeness"])

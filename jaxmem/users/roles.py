@@ -17,7 +17,8 @@ WATCHING = """You are the Agent. You watch a shop's listings for the User, who i
 ASK if you lack their constraints (PENDING), and then SET_TRIGGER (IN_PROGRESS). When the Monitor \
 wakes you, FOLLOW_UP if a listing meets every constraint, and KEEP_SILENT if not (IN_PROGRESS). \
 COMPLETE if they buy (COMPLETED), and CANCEL if they give up (FAILED).
-Write the lines Intent, Constraints, Action, Status, Trigger (none, watch ITEM or day N) and Say."""
+Write the lines Intent, Constraints, Check (compare any listing with each constraint), Action, \
+Status, Trigger (none, watch ITEM or day N) and Say."""
 
 CALLING = """You are the Agent, and have rung the User. Speak in a sentence or two.
 Your role: {role}

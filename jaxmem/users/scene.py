@@ -107,8 +107,9 @@ class Scene:
 
     def react(self, profile: str, state: UserState) -> Reaction:
         brief, complaint = user_brief(self.profile(profile), state), ""
+        form = reaction_form(self.cast.settings, any(t.speaker == AGENT for t in self.turns[-1:]))
         for _ in range(self.cast.retries + 1):
-            reply = self.speak(brief, reaction_form(self.cast.settings), complaint)
+            reply = self.speak(brief, form, complaint)
             try:
                 return parse_reaction(reply)
             except ValueError as error:

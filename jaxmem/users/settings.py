@@ -30,6 +30,8 @@ class Dialogue:
     reply_tokens: int = 48
     """The most that the agent, or a local simulator, says in a turn."""
     thought_tokens: int = 32
+    recall: bool = False
+    """Answer a turn with a question mark from memory, as a benchmark's question is answered."""
 
     def __post_init__(self) -> None:
         require_positive(self, "rounds", "reply_tokens", "thought_tokens")

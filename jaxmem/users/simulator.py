@@ -11,6 +11,9 @@ from jaxmem.users.speakers import read_fields
 LARGEST_CHANGE = 10
 _AXES = ("anger", "trust", "patience")
 _FIELDS = ("thought", "goal", *_AXES, "say", "continue")
+_APPRAISALS = {
+    f"What the Agent said makes me feel {x}": s for x, s in (("better", 1), ("worse", -1))
+}
 _ASIDE = re.compile(r"(?i)(?<=\s)[(\[*_]+(?:private )?thought[*_]*:")
 
 
@@ -26,6 +29,10 @@ class Reaction(NamedTuple):
     """These three are changes."""
     say: str
     goes_on: bool
+
+
+TO_SILENCE = Reaction("", "", LARGEST_CHANGE, -LARGEST_CHANGE, -LARGEST_CHANGE, "Hello?", True)
+"""A simulator would be shown no turn to react to, and would go on as if it had been heard."""
 
 
 class UserState(NamedTuple):
@@ -56,10 +63,12 @@ def user_brief(profile: str, state: UserState) -> str:
     return about + roles.USER_STATE.format(goal=state.goal, **numbers)
 
 
-def reaction_form(settings: Dialogue) -> Lines:
+def reaction_form(settings: Dialogue, appraises: bool = False) -> Lines:
+    """With `appraises`, the thought opens by saying whether the agent's turn helped."""
+    openings = [f"Thought: {words}" for words in _APPRAISALS] if appraises else ["Thought:"]
     changes = [f"{n:+d}" if n else "0" for n in range(-LARGEST_CHANGE, LARGEST_CHANGE + 1)]
     return [
-        [Option("Thought:", settings.thought_tokens)],
+        [Option(words, settings.thought_tokens) for words in openings],
         [Option("Goal: same"), Option("Goal: now", settings.thought_tokens // 2 + 1)],
         *([Option(f"{axis.title()}: {change}") for change in changes] for axis in _AXES),
         [Option("Say:", settings.reply_tokens)],
@@ -86,6 +95,9 @@ def parse_reaction(reply: str) -> Reaction:
 
     new = re.match(r"(?i)\W*now\b\W*(.*)", fields.get("goal", ""))
     anger, trust, patience = map(change, _AXES)
+    for words, sign in _APPRAISALS.items():  # a small model takes minus for bad, in anger too
+        if fields.get("thought", "").startswith(words):
+            anger, trust = -sign * abs(anger), sign * abs(trust)
     goes_on = found("continue", r"\W*(yes|no)\b").lower() == "yes"
     fields["say"] = _ASIDE.split(fields.get("say", ""))[0].strip()
     say, goal = found("say", "(.+)" if goes_on else "(.*)"), new[1] if new else ""

@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 
 import jax
+import optax
+from jaxtyping import Array
 
 from jaxmem.batching import bucket, take
 from jaxmem.data.endpoint import without_thinking
 from jaxmem.errors import require
 from jaxmem.models.checkpoint import load_model
 from jaxmem.models.decoder import Decoder
-from jaxmem.models.template import Prompt, compile_prompt
+from jaxmem.models.forward import logits
+from jaxmem.models.template import Prompt, compile_prompt, encode_conversation
 from jaxmem.models.tokenizer import Tokenizer, load_tokenizer
 from jaxmem.sampling.decode import generate
 from jaxmem.sampling.form import Form, Lines, Option, make_form
@@ -23,7 +26,14 @@ Speaker = Callable[[str, Lines, int], str]
 """From a prompt, the form that its reply should have, and a seed, to the reply."""
 
 
-class _Local:
+@jax.jit
+def _mean_log_probability(model: Decoder, tokens: Tokens, targets: Array) -> Array:
+    scores = logits(model, take(tokens, None))[0, :-1]
+    losses = optax.softmax_cross_entropy_with_integer_labels(scores, tokens.ids[1:])
+    return -losses.mean(where=targets[1:])
+
+
+class LocalSpeaker:
     """A local model, which is loaded at its first turn."""
 
     def __init__(self, name: str, sampler: Sampler, dtype: str) -> None:
@@ -41,8 +51,8 @@ class _Local:
     def __call__(self, text: str, lines: Lines, seed: int) -> str:
         (model, tokenizer), form = self._loaded, self._form(tuple(map(tuple, lines)))
         template = compile_prompt(Prompt("", (), "{text}"), tokenizer, ["text"])
-        ids, limit = template.encode(tokenizer, "text", text), model.config.max_positions
-        require(len(ids) <= limit, f"{len(ids)} tokens are more than {self._name} can read.")
+        ids = template.encode(tokenizer, "text", text)
+        self._require_room(len(ids))
         shown = template.fill(text=Tokens.of(ids, bucket(len(ids), 512)))
         generation = generate(
             model,
@@ -53,6 +63,19 @@ class _Local:
             sampler=self._sampler,
         )
         return tokenizer.decode(generation.tokens.to_lists()[0]).strip()
+
+    def log_likelihood(self, text: str, reply: str) -> float:
+        """Of `reply` after the prompt `text`, for each token."""
+        model, tokenizer = self._loaded
+        chat = [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        ids, targets = encode_conversation(tokenizer, chat)
+        self._require_room(len(ids))
+        tokens, learned = (Tokens.of(x, bucket(len(ids), 192)) for x in (ids, targets))
+        return float(_mean_log_probability(model, tokens, learned.ids > 0))
+
+    def _require_room(self, tokens: int) -> None:
+        limit = self._loaded[0].config.max_positions
+        require(tokens <= limit, f"{tokens} tokens are more than {self._name} can read.")
 
 
 def _layout(lines: Lines) -> str:
@@ -72,7 +95,7 @@ def make_speaker(user: User, dtype: str = "auto") -> Speaker:
         reply = user.complete(text, user.temperature)
         return without_thinking(reply).strip()
 
-    return remote if user.url else _Local(user.model, Sampler(user.temperature), dtype)
+    return remote if user.url else LocalSpeaker(user.model, Sampler(user.temperature), dtype)
 
 
 def read_fields(reply: str, *names: str) -> dict[str, str]:

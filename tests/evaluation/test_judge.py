@@ -15,8 +15,11 @@ import jaxmem
 from jaxmem.data.endpoint import Endpoint
 from jaxmem.data.episodes import Question
 from jaxmem.data.hub import checkpoint_folder
+from jaxmem.evaluation.benchmarks import find_benchmark
 from jaxmem.evaluation.judge import Judge, longmemeval_checks
-from tests import samples
+from jaxmem.evaluation.local_judge import LocalJudge
+from jaxmem.training.rewards import find_reward
+from tests import samples, tiny
 from tests.samples import write_lines
 
 JSON = {"Content-Type": "application/json"}
@@ -161,10 +164,11 @@ def test_every_rubric_must_be_met_and_failures_are_counted_apart(serve, tmp_path
     path = write_lines(
         tmp_path / "p.jsonl", [{"idx": k, "model_output": v} for k, v in texts.items()]
     )
-    settings = [f"judge.url={serve(reply)}", "judge.model=m"]
+    settings = [f"judge.url={serve(reply)}", "judge.model=m", "judge.least_agreement=0"]
     result = jaxmem.score("clbench", path, data=data, settings=settings)
     assert result["scores"] == {"a": 1, "b": 0, "c": None, "d": 0}
     assert (result["judged"], result["judge_failures"]) == (pytest.approx(100 / 3), 1)
+    assert result["rubrics_met"] == pytest.approx(100 * (1 + 0.5 + 0) / 3)
     with pytest.raises(jaxmem.InputError, match="Name a judge"):
         jaxmem.score("clbench", path, data=data)
 
@@ -183,6 +187,62 @@ def test_a_local_judge_gives_the_likelier_word(checkpoint, model, tokenizer, tmp
         verdicts.append(probabilities[yes].sum() > probabilities[no].sum())
         assert ask([letter]) == verdicts[-1]
     assert ask(["word " * 9000]) is None
+
+
+@pytest.mark.parametrize("model_folder", ["checkpoint", "hybrid"])
+def test_a_local_judge_is_unmoved_by_what_it_read_before(model_folder, request):
+    name = str(request.getfixturevalue(model_folder))
+    texts = ["Ada keeps bees. Is it so?", "Ada keeps bees. Why?", "Ada keeps bees. Why?", "Ada"]
+    judge = LocalJudge(name)
+    found, fresh = list(map(judge.log_odds, texts)), [LocalJudge(name).log_odds(x) for x in texts]
+    assert found == pytest.approx(fresh, abs=1e-4) and len({round(x, 3) for x in fresh}) == 3
+
+
+def knowing(serve, benchmark, mistakes):
+    """Settings for a judge that has the labels of the check, and gets the first few wrong."""
+    cases = find_benchmark(benchmark).judge_cases()
+    verdicts = {text: good != (n < mistakes) for n, (text, good) in enumerate(cases)}
+    assert len(verdicts) == 20 and sum(good for _, good in cases) == 10
+
+    def reply(request):
+        text = json.loads(request.body)["messages"][0]["content"]
+        return said("yes" if verdicts.get(text, True) else "no")
+
+    return [f"judge.url={serve(reply)}", "judge.model=m"]
+
+
+@pytest.mark.parametrize("name", ["longmemeval", "clbench", "outbound"])
+def test_a_judge_must_get_85_percent_of_the_clear_cases(name, serve):
+    def checked(mistakes):
+        settings = jaxmem.override(jaxmem.Settings(), knowing(serve, name, mistakes))
+        return find_benchmark(name).check_judge(settings)
+
+    assert (checked(0), checked(3)) == (100, 85)
+    with pytest.raises(jaxmem.InputError, match="cannot tell good from bad"):
+        checked(4)
+
+
+def test_a_judge_that_passes_everything_stops_each_kind_of_run(checkpoint, serve, tmp_path):
+    url = serve(lambda request: said("yes"))
+    lenient, finding = [f"judge.url={url}", "judge.model=m"], "passed 10 of 10 .* failed 0 of 10"
+    data = write_lines(tmp_path / "own.jsonl", [samples.own("Lima", "Lima")])
+    options = {"model": checkpoint, "agents": ["none"]}
+
+    def evaluate(judge):
+        settings = [*tiny.SETTINGS, *judge]
+        return jaxmem.evaluate("episodes", tmp_path / "a", data=data, settings=settings, **options)
+
+    with pytest.raises(jaxmem.InputError, match=finding):
+        evaluate(lenient)
+    assert evaluate(knowing(serve, "episodes", 2))["judge_agreement"] == 90
+    with pytest.raises(jaxmem.InputError, match=finding):
+        jaxmem.score("episodes", tmp_path / "a/predictions.jsonl", data=data, settings=lenient)
+    with pytest.raises(jaxmem.InputError, match=finding):  # the simulator, standing in
+        simulator = [f"user.url={url}", "user.model=m"]
+        jaxmem.evaluate("outbound", tmp_path / "b", settings=simulator, **options)
+    config = jaxmem.override(jaxmem.Training(), [*lenient, "grpo.reward=judge"])
+    with pytest.raises(jaxmem.InputError, match=finding):
+        find_reward(config, find_benchmark("episodes"), tmp_path)
 
 
 @pytest.mark.peers

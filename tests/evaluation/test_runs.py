@@ -143,7 +143,7 @@ def test_clbench_is_judged_and_no_file_holds_the_key(evaluate, serve, tmp_path, 
         body = b'{"choices": [{"message": {"content": "yes"}}]}'
         return (400, {}, b"a-secret") if down and asked[-1] else (200, {}, body)
 
-    judge = f"judge.url={serve(reply)}", "judge.model=m"
+    judge = f"judge.url={serve(reply)}", "judge.model=m", "judge.least_agreement=0"
     agent = evaluate("clbench", ["window"], *judge)["agents"]["window"]
     assert (agent["f1"], agent["judged"], agent["judge_failures"]) == (None, None, 2)
     assert not any(b"a-secret" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())

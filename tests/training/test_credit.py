@@ -109,11 +109,21 @@ def test_fine_mem_equals_a_loop(seed):
             anchored += score / 2 * (cited[t] / cited.sum() if cited.any() else 1 / TURNS)
         eara = 0.5 * trace.scores[i, :2].mean() / TURNS + 0.5 * anchored
         rewards[i, t] = eara + trace.formats[i, t] + trace.chunks[i, t] / 2
-        rewards[i, t] += 0.05 * (1 - trace.size[i])
+        rewards[i, t] += 0.05 * trace.scores[i, :2].mean() * (1 - trace.size[i])
     expected = by_token(
         group, lambda i, k: standard(rewards[:, k // 2] if k < 6 else group.rewards)[i]
     )
     close(credit_of((FineMem(),), group).advantages, expected)
+
+
+def test_fine_mem_does_not_prefer_an_empty_memory_when_all_are_wrong():
+    group = random_group(0, (0, 0, 0, 0))
+    trace = group.memory
+    wrong = trace._replace(
+        scores=0 * trace.scores, chunks=0 * trace.chunks, formats=1 + 0 * trace.formats
+    )
+    assert np.ptp(wrong.size) > 0
+    assert not credit_of((FineMem(),), group._replace(memory=wrong)).advantages.any()
 
 
 @pytest.mark.parametrize("rewards", [(1, 0, 0.75, 0.25), (0.5, 0.51, 0.5, 0.49)])

@@ -143,7 +143,8 @@ def test_the_built_in_rewards(grpo, serve, tmp_path):
         return 200, {}, json.dumps({"choices": [{"message": {"content": verdict}}]}).encode()
 
     def rewards(name):
-        config = grpo(f"grpo.reward={name}", "judge.model=m", f"judge.url={serve(judge)}/v1")
+        unchecked = "judge.model=m", f"judge.url={serve(judge)}/v1", "judge.least_agreement=0"
+        config = grpo(f"grpo.reward={name}", *unchecked)
         reward = find_reward(config, find_benchmark("episodes"), tmp_path)
         return [reward(reply, QUESTION) for reply in ("In Lima.", "Lima, Peru", "")]
 

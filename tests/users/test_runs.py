@@ -21,6 +21,7 @@ from jaxmem.training.groups import play_dialogues, sampling_with
 from jaxmem.training.scorer import load_scorer
 from jaxmem.training.splits import load_examples
 from jaxmem.users.conversing import in_dialogue
+from jaxmem.users.role_play import user_context
 from jaxmem.users.scene import Cast, Move, Result
 from tests import tiny
 from tests.samples import write_lines
@@ -134,6 +135,7 @@ def test_a_simulators_failure_is_left_out_and_tried_again(checkpoint, remote, tm
 def test_calls_with_a_local_simulator_and_judge_are_the_same_in_a_batch(checkpoint, tmp_path):
     def rows(batch):
         changes, out = [*tiny.SETTINGS, *BRIEF, f"episode_batch={batch}"], tmp_path / str(batch)
+        changes.append("judge.least_agreement=0")
         jaxmem.evaluate(
             "outbound", out, model=checkpoint, agents=["window"], limit=3, settings=changes
         )
@@ -230,6 +232,21 @@ def test_each_experiment_is_a_valid_configuration(path):
         assert "SmolLM2" in jaxmem.read_experiment(path, benchmark="chronos")["model"]
     else:
         assert jaxmem.override(jaxmem.Training(), [], path).learn.adapter
+
+
+def test_a_local_simulator_scores_a_profile_by_the_likelihood_of_held_out_turns(
+    checkpoint, model, tokenizer, tmp_path
+):
+    said = ["Ahoy one", "Ahoy two", "Ahoy last"]
+    chat = write_lines(tmp_path / "chat.jsonl", [{"role": "user", "content": x} for x in said])
+    settings = jaxmem.Profiling(revisions=0, profile_tokens=2, context_turns=1)
+    found = jaxmem.evolve_profile(chat, tmp_path / "a.json", model=checkpoint, settings=settings)
+    prompt = user_context(found["profile"], [Turn(said[1], "User")])
+    messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": said[2]}]
+    ids, targets = map(np.array, encode_conversation(tokenizer, messages))
+    log_probs = np.array(jax.nn.log_softmax(jaxmem.logits(model, ids[None])[0]))
+    expected = log_probs[np.arange(len(ids) - 1), ids[1:]][targets[1:]].mean()
+    assert np.log(found["versions"][0]["likeness"]) == pytest.approx(expected, abs=1e-3)
 
 
 def test_chronos_tunes_on_its_train_split_and_holds_out_another():

@@ -13,6 +13,7 @@ from jaxmem.data.episodes import Turn
 from jaxmem.users.chronos_data import generate_chronos, read_chronos, training_turns
 from jaxmem.users.eibench import Anchors, anchor_score, anger_score, read_eibench
 from jaxmem.users.outbound import call_score, read_outbound
+from jaxmem.users.returning import read_returning
 from jaxmem.users.role_play import AsUser, rule_reward
 from jaxmem.users.scene import Cast, perform
 from jaxmem.users.settings import Chronos
@@ -51,6 +52,46 @@ def test_a_good_and_a_bad_agent_reach_the_ends_of_the_scale(encounter, reply, sc
     assert performance.result.score == score and len(performance.result.progress) == 8
     state = performance.scene.transcript[-1]["state"]
     assert (state["anger"], state["trust"]) == ((0, 100) if score > 0 else (100, 0))
+
+
+@pytest.mark.parametrize(("feeling", "changes"), [("better", (-5, 3)), ("worse", (5, -3))])
+def test_the_users_appraisal_gives_the_signs_of_its_changes(encounter, feeling, changes):
+    def user(prompt, form, seed):
+        [opening] = (option.words for option in form[0] if option.words.endswith(feeling))
+        return reaction(-5, -3, goes_on="no").replace("Thought:", opening)
+
+    state = perform(encounter, lambda _: "Hello.", Cast(user)).scene.transcript[-1]["state"]
+    assert (state["anger"] - 70, state["trust"] - 30) == changes
+
+
+def test_silence_is_the_worst_reply_whatever_the_simulator(encounter):
+    cast = Cast(lambda *_: reaction(-10, 10))
+    assert perform(encounter, lambda _: " ", cast).result.score == -1
+
+
+def test_a_returning_user_wants_the_newest_value_as_a_whole_word(tmp_path):
+    told = [{"say": "My loom is in Ayr."}, {"say": "It has moved to Bath."}]
+    asked = [{"say": "What is it?", "expects": ["loom"]}]
+    asked += [{"say": "Where?", "expects": ["Bath"], "outdated": ["Ayr"]}]
+    meetings = [{"date": "1 May 2026", "turns": told}, {"turns": asked}]
+    records = [{"role": "A clerk.", "meetings": some} for some in (meetings, meetings[:1])]
+    episode, pointless = read_returning(write_lines(tmp_path / "a.jsonl", records))
+    assert "no turn expects anything" in pointless.error
+
+    def result(*replies):
+        return perform(episode.scenario, replying("Oh.", "Oh.", *replies), Cast(None)).result
+
+    assert result("Your Loom.", "In Bath!")[:2] == (1, [0, 0, 1, 1])
+    assert result("A bloom.", "Bath").score == result("loom", "Ayr or Bath").score == 0.5
+
+
+def test_the_bundled_meetings_can_be_won_by_memory_and_not_by_echo():
+    episodes = read_returning(bundled.scenarios("returning"))
+    assert len(episodes) == len(read_eibench(bundled.scenarios("eibench"))) == 24
+    for lines in (episode.scenario.lines for episode in episodes):
+        today = " ".join(line.say for line in lines if line.date == lines[-1].date)
+        for line in (line._replace(outdated=()) for line in lines if line.expects):
+            assert any(line.is_met(earlier.say) for earlier in lines) and not line.is_met(today)
 
 
 def test_anger_that_is_to_be_contained_and_anchors_that_coincide():
@@ -189,7 +230,7 @@ def test_a_call_is_scored_by_its_steps_and_its_manner():
     assert call_score(0.8331, 0.9554) == pytest.approx(0.8881, abs=5e-5)
     episodes = read_outbound(bundled.scenarios("outbound"))
     call, user = episodes[0].scenario, lambda *_: reaction()
-    assert len(episodes) == 9 and len({episode.scenario.brief for episode in episodes}) == 3
+    assert len(episodes) == 30 and len({episode.scenario.brief for episode in episodes}) == 24
 
     def judge(question):
         transcript, _, check = question.rpartition("\n\n")
@@ -202,6 +243,7 @@ def test_a_call_is_scored_by_its_steps_and_its_manner():
 
     assert result(*call.steps).score == 1
     assert result(call.steps[0], "Shut up").score == pytest.approx(0.55 / 4 + 0.45 * 4 / 5)
+    assert result(*[""] * 8, judge=lambda _: 1).score == 0
     assert result(judge=lambda _: None)[::2] == (None, {"judged": None})
     assert result(judge=lambda _: 1 / 0).score is None
 

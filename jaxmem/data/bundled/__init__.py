@@ -65,6 +65,11 @@ def chronos_material() -> dict[str, Any]:
     return tomllib.loads(read_utf8(_FOLDER / "chronos.toml"))
 
 
+def judge_checks(kind: str) -> list[dict[str, Any]]:
+    """Model-labelled cases that are clearly `good`, or clearly not."""
+    return [x for _, x in read_records(_FOLDER / "judge_checks.jsonl") if x["kind"] == kind]
+
+
 def scenarios(kind: str) -> Path:
     return _FOLDER / f"{kind}.jsonl"
 

@@ -46,9 +46,12 @@ class FineMem:
             require(getattr(self, name) >= 0, f"{name} must be 0 or more.")
 
     def step_rewards(self, trace: MemoryTrace) -> Float[Array, "steps"]:
-        """r_t = eara_t + format_t + w₁ chunk_t + w₂ (1 − memory tokens / input tokens)"""
+        """r_t = eara_t + format_t + w₁ chunk_t + w₂ mean(s) (1 − memory tokens / input tokens)
+
+        The paper has no mean(s) there. Without it, an empty memory wins whenever all are wrong.
+        """
         earned = attribution(trace.scores, trace.cited, ~jnp.isnan(trace.formats), self.beta)
-        saved = self.compression_weight * (1 - trace.size)
+        saved = self.compression_weight * jnp.nanmean(trace.scores) * (1 - trace.size)
         return earned + trace.formats + self.chunk_weight * trace.chunks + saved
 
     def __call__(self, group: Group, credit: Credit) -> Credit:
