@@ -27,7 +27,7 @@ from jaxmem.training.credit.settings import CreditSettings
 from jaxmem.training.credit.shear import Shear
 from jaxmem.training.policy_gradient import group_advantages
 
-SEEDS, TUNING_SEEDS = 5, (100, 101)
+SEEDS, TUNING_SEEDS = (5, 6, 7, 8, 9), (100, 101, 102)
 RATES = (2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2)
 UPDATES = {"fine_mem": 20, "ctc": 30, "shear": 30, "latent": 400}
 """60 for the others. The first three would reach the ceiling, and agreement teaches slowly."""
@@ -62,7 +62,7 @@ COMPARISONS: dict[str, tuple[str, Arm, dict[str, Arm]]] = {
 """For each method: its task, its arm, and any baseline that gets its advantage too."""
 
 
-def compared(name: str, seeds: int) -> dict[str, Any]:
+def compared(name: str) -> dict[str, Any]:
     title, method, others = COMPARISONS[name]
     task, arms = TASKS[title], {name: method, "grpo": Arm()} | others
     usual = UPDATES.get(name, 60)
@@ -85,7 +85,7 @@ def compared(name: str, seeds: int) -> dict[str, Any]:
         rate = RATES[np.argmax(tuning)]
         found[label] = {"tuning": tuning, "rate": rate, "seconds": seconds}
         steps = max(round(usual * found[name]["seconds"] / seconds), usual)
-        scores = {n: [run(arm, rate, seed, n)[0] for seed in range(seeds)] for n in {usual, steps}}
+        scores = {n: [run(arm, rate, seed, n)[0] for seed in SEEDS] for n in {usual, steps}}
         found[label] |= {"steps": steps, "equal_steps": scores[usual], "equal_time": scores[steps]}
     return {"start": float(held_out_score(task, start, jax.random.key(0))), "arms": found}
 
@@ -93,7 +93,7 @@ def compared(name: str, seeds: int) -> dict[str, Any]:
 def main(out: Path = Path("runs/credit"), methods: tuple[str, ...] = tuple(COMPARISONS)) -> None:
     for name in methods:
         if not (path := out / f"{name}.json").exists():
-            write_text(path, json.dumps(compared(name, SEEDS)))
+            write_text(path, json.dumps(compared(name)))
         result = read_json(path)
         own = np.array(result["arms"].pop(name)["equal_steps"])
         print(

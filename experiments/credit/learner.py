@@ -27,6 +27,7 @@ CONFIG = DecoderConfig(
     VOCABULARY, 48, 96, layers=2, heads=2, kv_heads=2, head_width=24, rope_theta=100.0
 )
 EPISODES, GROUP, HELD_OUT, DEMONSTRATION_STEPS = 4, 8, 512, 600
+_WARM_UP = 5
 
 
 class Arm(NamedTuple):
@@ -51,8 +52,13 @@ def _replay(
 
 
 def _descend(loss: Any, start: Any, rate: Any, steps: Any, key: Array) -> Any:
-    """Adam with the trainer's clipping. `loss` takes the parameters and the step's key."""
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
+    """Adam with the trainer's clipping and schedule. `loss` takes the parameters and a key."""
+
+    def schedule(step: Array) -> Array:
+        decay = 0.55 + 0.45 * jnp.cos(jnp.pi * step / steps)
+        return rate * jnp.minimum((step + 1) / _WARM_UP, decay)
+
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
 
     def step(number: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         gradient = jax.grad(loss)(carry[0], jax.random.fold_in(key, number))
@@ -69,10 +75,8 @@ def partly_right_model(task: StepTask, key: Array) -> Decoder:
         prompts = task.prompts(for_prompts, 32)
         return -_replay(model, prompts, task.demonstrations(for_replies, prompts))[0].mean()
 
-    rate = optax.warmup_cosine_decay_schedule(0, 1e-2, 30, DEMONSTRATION_STEPS)
-    return _descend(
-        loss, random_model(CONFIG, key, scan_layers=False), rate, DEMONSTRATION_STEPS, key
-    )
+    untrained = random_model(CONFIG, key, scan_layers=False)
+    return _descend(loss, untrained, 1e-2, DEMONSTRATION_STEPS, key)
 
 
 def _play(

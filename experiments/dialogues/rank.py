@@ -1,6 +1,6 @@
 """Checks a judge, and whether each benchmark ranks a good, a careless and a silent script so.
 
-    python -m experiments.dialogues.rank --parts judge clbench outbound eibench
+    python -m experiments.dialogues.rank
 
 The scripts and the tasks in CL-bench's layout are model-written. Run it again to resume.
 """

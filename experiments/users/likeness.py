@@ -8,8 +8,8 @@ start of the same conversation, and role reversal trains on the others. Run it a
 
 import json
 from pathlib import Path
+from statistics import fmean
 
-import numpy as np
 import tyro
 
 import jaxmem
@@ -32,7 +32,7 @@ def loss(speaker: LocalSpeaker, profile: str, turns: list[Turn]) -> float:
     places = [n for n, turn in enumerate(turns) if turn.speaker == USER][-MEASURED:]
     prompts = (user_context(profile, turns[n - CONTEXT : n]) for n in places)
     each = map(speaker.log_likelihood, prompts, (turns[n].text for n in places))
-    return -float(np.mean(list(each)))
+    return -fmean(each)
 
 
 def main(locomo: Path, out: Path = Path("runs/likeness")) -> None:
@@ -67,7 +67,7 @@ def main(locomo: Path, out: Path = Path("runs/likeness")) -> None:
         }
         rows.append({label: loss(*case, turns) for label, case in cases.items()})
         print(key, {label: round(x, 3) for label, x in rows[-1].items()}, flush=True)
-    print({label: round(np.mean([row[label] for row in rows]), 2) for label in rows[0]})
+    print({label: round(fmean(row[label] for row in rows), 2) for label in rows[0]})
     for after, before in [
         *(("evolved", x) for x in ("draft", "name", "stranger's")),
         ("tuned", "name"),

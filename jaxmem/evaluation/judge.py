@@ -1,6 +1,7 @@
 """An LLM judge of predictions: a local checkpoint, or a model on a server."""
 
 import logging
+import math
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -149,12 +150,15 @@ def check_judge(settings: JudgeSettings, cases: Cases, report: Report = silent) 
             report("checking the judge", number, len(texts))
             verdicts.append(judge([text]))
     agreed = [verdict for verdict, good in zip(verdicts, labels, strict=True) if verdict == good]
+    needed = math.ceil(round(settings.least_agreement * len(labels), 6))
     require(
-        len(agreed) / len(labels) >= settings.least_agreement,
-        f"The judge {settings.model} cannot tell good from bad. It passed {agreed.count(1)} of "
-        f"{labels.count(True)} clearly good cases and failed {agreed.count(0)} of "
-        f"{labels.count(False)} clearly bad ones"
-        + f", and gave no verdict on {verdicts.count(None)}" * (None in verdicts)
-        + f". It needs {settings.least_agreement:.0%} right. Name a stronger judge.model.",
+        len(agreed) + verdicts.count(None) >= needed,
+        f"The judge {settings.model} cannot tell good from bad. It is right on {agreed.count(1)} "
+        f"of {labels.count(True)} clearly good cases and {agreed.count(0)} of "
+        f"{labels.count(False)} clearly bad ones, and needs {needed}. Name a stronger judge.model.",
+    )
+    require(
+        len(agreed) >= needed,
+        f"The judge {settings.model} gave too few verdicts to be checked: the warning says why.",
     )
     return 100 * len(agreed) / len(labels)

@@ -388,6 +388,6 @@ class TextAgent:
                 "%s: %d writes were not finite, and were rejected.", self.agent.name, count
             )
         if steps.extraction is not None and self.params.extractor is not None:
-            shown = steps.extraction.prompts.mask.sum(-1).max()
+            shown = steps.extraction.prompts.mask.sum(-1).max(initial=0)
             head = self.params.extractor.template.head
             warn_if_too_long(self.params.model, head.width + int(shown))

@@ -104,7 +104,7 @@ class Conversation:
         return [first, *(mute._replace(heard=chunk) for chunk in heard[1:])]
 
     def _recalled(self, move: Move) -> Answer | None:
-        """Δ is written, and the reader is trained, under a question's prompt and not a dialogue's."""
+        """Δ and the reader were made for a question's prompt, and not for a dialogue's."""
         said = move.heard[-1].text if move.heard else ""
         if not (self.performance.scene.cast.settings.recall and set(said) & set("?？")):
             return None

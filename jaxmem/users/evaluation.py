@@ -86,8 +86,8 @@ def judge_of(settings: Settings, model: str | Path) -> JudgeSettings:
     """The simulator, unless a judge is named."""
     if settings.judge.model:
         return settings.judge
-    theirs = {part.name: getattr(settings.user, part.name) for part in fields(Endpoint)}
-    return replace(settings.judge, **theirs | {"model": settings.user.model or str(model)})
+    user = replace(settings.user, model=settings.user.model or str(model))
+    return replace(settings.judge, **{x.name: getattr(user, x.name) for x in fields(Endpoint)})
 
 
 def make_cast(settings: Settings, model: str | Path, verdicts: Path) -> Cast:

@@ -220,11 +220,14 @@ def test_a_judge_must_get_85_percent_of_the_clear_cases(name, serve):
     assert (checked(0), checked(3)) == (100, 85)
     with pytest.raises(jaxmem.InputError, match="cannot tell good from bad"):
         checked(4)
+    mumbling = [f"judge.url={serve(lambda request: said('Hm.'))}", "judge.model=m"]
+    with pytest.raises(jaxmem.InputError, match="too few verdicts"):
+        find_benchmark(name).check_judge(jaxmem.override(jaxmem.Settings(), mumbling))
 
 
 def test_a_judge_that_passes_everything_stops_each_kind_of_run(checkpoint, serve, tmp_path):
     url = serve(lambda request: said("yes"))
-    lenient, finding = [f"judge.url={url}", "judge.model=m"], "passed 10 of 10 .* failed 0 of 10"
+    lenient, finding = [f"judge.url={url}", "judge.model=m"], "10 of 10 clearly good .* 0 of 10"
     data = write_lines(tmp_path / "own.jsonl", [samples.own("Lima", "Lima")])
     options = {"model": checkpoint, "agents": ["none"]}
 

@@ -93,6 +93,25 @@ def test_each_agent_replies_from_its_own_memory(name, in_view, model, tokenizer,
         assert agent.reading.acting.under_fast_weights and played.trajectory.steps.write.rows.any()
 
 
+@pytest.mark.parametrize("name", ["retrieval", pytest.param("hybrid", marks=pytest.mark.slow)])
+def test_a_returning_users_questions_are_answered_from_memory(
+    name, checkpoint, tmp_path, monkeypatch
+):
+    asked, ask = [], jaxmem.TextAgent.ask
+
+    def noted(reader, known, questions, *rest):
+        asked.append((questions, [turn.text for turn in known.turns if turn.speaker == "User"]))
+        return [x._replace(text="Quill") for x in ask(reader, known, questions, *rest)]
+
+    monkeypatch.setattr(jaxmem.TextAgent, "ask", noted)
+    turns = [{"say": "Hello?"}, {"say": FACTS[0]}, {"say": "My ferret?", "expects": ["Quill"]}]
+    data = write_lines(tmp_path / "a.jsonl", [{"role": "A vet.", "meetings": [{"turns": turns}]}])
+    options = {"data": data, "model": checkpoint, "settings": [*tiny.SETTINGS, *BRIEF]}
+    results = jaxmem.evaluate("returning", tmp_path / "run", agents=[name], **options)
+    assert results["agents"][name]["score"] == 100
+    assert asked == [(["Hello?"], []), (["My ferret?"], ["Hello?", FACTS[0]])]
+
+
 def test_a_simulators_failure_is_left_out_and_tried_again(checkpoint, remote, tmp_path, capsys):
     broken, calls = [True], []
 

@@ -13,7 +13,7 @@ from jaxmem.data.episodes import Turn
 from jaxmem.users.chronos_data import generate_chronos, read_chronos, training_turns
 from jaxmem.users.eibench import Anchors, anchor_score, anger_score, read_eibench
 from jaxmem.users.outbound import call_score, read_outbound
-from jaxmem.users.returning import read_returning
+from jaxmem.users.returning import UserLine, read_returning
 from jaxmem.users.role_play import AsUser, rule_reward
 from jaxmem.users.scene import Cast, perform
 from jaxmem.users.settings import Chronos
@@ -83,6 +83,24 @@ def test_a_returning_user_wants_the_newest_value_as_a_whole_word(tmp_path):
 
     assert result("Your Loom.", "In Bath!")[:2] == (1, [0, 0, 1, 1])
     assert result("A bloom.", "Bath").score == result("loom", "Ayr or Bath").score == 0.5
+
+
+@pytest.mark.parametrize(
+    ("expected", "right", "wrong"),
+    [
+        ("340", "It is £340.", "1,340"),
+        ("3.5", "3.5 kg", "35"),
+        ("Bix", "It is “Bix’s”…", "Bix, or York's"),
+        ("New York", "new york", "York"),
+        ("vitamin A", "Vitamin A!", "vitamin D"),
+        ("gluten-free", "gluten free", "gluten"),
+        ("Café", "Cafe\u0301", "Cafés"),
+        ("小白", "你的狗叫小白。", "小黑"),
+    ],
+)
+def test_an_expected_text_is_found_however_it_is_punctuated(expected, right, wrong):
+    line = UserLine("", "?", (expected,), ("York",))
+    assert line.is_met(right) and not line.is_met(wrong)
 
 
 def test_the_bundled_meetings_can_be_won_by_memory_and_not_by_echo():
