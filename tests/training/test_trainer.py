@@ -137,7 +137,7 @@ def test_a_failure_while_drawing_loses_no_step(configured, tmp_path, monkeypatch
         objective = sft_module.sft_objective(*arguments)
 
         def draw(arrays, examples, key):
-            calls.append(examples)
+            calls.append(list(examples))
             if len(calls) == 2:
                 raise ConnectionError
             return objective.draw(arrays, examples, key)
