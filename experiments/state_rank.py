@@ -24,7 +24,9 @@ from jaxmem.data.json_records import read_records
 from jaxmem.models.config_json import decoder_config
 from jaxmem.models.decoder import Decoder
 from jaxmem.probes.costs import perplexity
-from jaxmem.probes.heads import choose_heads, joint_scores, without_heads
+from jaxmem.probes.heads import choose_heads, without_heads
+from jaxmem.probes.probe import delta_net_of, heads_of
+from jaxmem.probes.prune import read_probe
 
 TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH, WINDOWS, ARTICLES = 512, 96, 8
@@ -52,12 +54,11 @@ def teacher_activations(teacher: Decoder, hotpotqa: Path, path: Path) -> np.ndar
 
 
 def pruned_perplexities(
-    model: Decoder, probed: dict[str, Any], windows: list[list[int]], seed: int
+    folder: Path, probe: Path, windows: list[list[int]], seed: int
 ) -> dict[str, float]:
     """With the same number of heads cut from each layer. `random` is a geometric mean."""
-    heads = [(head["layer"], head["head"]) for head in probed["heads"]]
-    means = np.mean([[head["rank"], head["nuclear_norm"]] for head in probed["heads"]], 2)
-    scores = joint_scores(means[:, 0], means[:, 1], probed["most_rank"], jaxmem.Pruning().alpha)
+    model, heads = jaxmem.load_model(folder), heads_of(delta_net_of(folder))
+    scores, _ = read_probe(probe, folder, jaxmem.Pruning().alpha)
 
     def after(order: np.ndarray) -> float:
         removed = choose_heads([heads[n] for n in order.argsort()], FRACTION, per_layer=True)
@@ -94,8 +95,10 @@ def main(hotpotqa: Path, squad: Path, out: Path = Path("runs/state_rank"), seeds
             ranks = np.array([head["rank"][-1] for head in probed["heads"]])
             found[name] = {key: probed[key] for key in ("strata", "consistency")}
             found[name]["rank_quartiles"] = np.percentile(ranks, [0, 25, 50, 75, 100]).tolist()
-            found["perplexity"][name] = perplexity(loaded := jaxmem.load_model(model), windows)
-        found["perplexity"] |= pruned_perplexities(loaded, probed, windows, seed)
+            found["perplexity"][name] = perplexity(jaxmem.load_model(model), windows)
+        found["perplexity"] |= pruned_perplexities(
+            folder / "distilled", folder / "distilled-probe", windows, seed
+        )
         return found
 
     paths = [out / str(seed) / "study.json" for seed in range(seeds)]

@@ -49,7 +49,7 @@ class Pruning:
         require(self.window_tokens > 1, "window_tokens must be 2 or more.")
 
 
-def _read_probe(folder: Path, model: str | Path, alpha: float) -> tuple[np.ndarray, list[str]]:
+def read_probe(folder: Path, model: str | Path, alpha: float) -> tuple[np.ndarray, list[str]]:
     """Each head's score, and the files that were probed."""
     path = folder / RESULT if folder.name != RESULT else folder
     require(path.exists(), f"{folder} holds no {RESULT}. Make one with `jaxmem probe`.")
@@ -126,7 +126,7 @@ def prune(
     heads, base = heads_of(delta_net_of(model)), checkpoint_folder(model, weights=False)
     require(out.resolve() != base.resolve(), f"{out} is the model itself. Choose another folder.")
     require_free(out, _RESULT, "pruning")
-    scores, probed = _read_probe(Path(probe).expanduser(), model, settings.alpha)
+    scores, probed = read_probe(Path(probe).expanduser(), model, settings.alpha)
     orders = -scores, scores, np.random.default_rng(seed).random(len(heads))
     removed = {
         name: choose_heads(

@@ -178,10 +178,8 @@ class _Player:
     ) -> Iterator[PlayedEpisode]:
         for_questions, for_tokens = jax.random.split(key)
         seed = int(jax.random.bits(for_questions))
-        count, size = (
-            len(episodes) * times,
-            played_together(self.config, mesh_of(reader.params.model)),
-        )
+        count = len(episodes) * times
+        size = played_together(self.config, mesh_of(reader.params.model))
         mine, keys = my_share(count), jax.random.split(for_tokens, count)
         needed = {n // times for n in mine}
         sampled = {n: self.benchmark.sample(episodes[n], self.questions, seed) for n in needed}

@@ -31,8 +31,6 @@ class Selection(Sequence[Any]):
         return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return Selection(self._examples, self._indices[index])
         return self._examples[self._indices[index]]
 
 

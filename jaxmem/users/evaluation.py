@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,7 +28,7 @@ from jaxmem.users import chronos_data, eibench, outbound, returning
 from jaxmem.users.conversing import Conversation, converse, in_dialogue
 from jaxmem.users.profiles import read_profile
 from jaxmem.users.scene import AGENT, Cast
-from jaxmem.users.settings import Dialogue
+from jaxmem.users.settings import Dialogue, User
 from jaxmem.users.speakers import make_speaker
 
 
@@ -42,58 +43,52 @@ _NOT_PUBLISHED = (
     "The simulator's prompts are ours, and without --data so are the scenarios, which are "
     "model-written. This is not the published benchmark's score."
 )
+_dialogue = partial(Benchmark, f1=None, official="score", judge_cases=None)
 BENCHMARKS = (
-    Benchmark(
+    _dialogue(
         "eibench",
         lambda r: eibench.read_eibench(r.data or bundled.scenarios("eibench")),
-        f1=None,
-        official="score",
-        judge_cases=None,
         lowest_score=-1.0,
         categories=eibench.SCENES,
         caveat=f"This score runs from -100 to 100. {_NOT_PUBLISHED}",
     ),
-    Benchmark(
+    _dialogue(
         "chronos",
         _chronos,
-        f1=None,
-        official="score",
-        judge_cases=None,
         categories=chronos_data.BRANCHES,
         caveat=_NOT_PUBLISHED,
     ),
-    Benchmark(
+    _dialogue(
         "outbound",
         lambda r: outbound.read_outbound(r.data or bundled.scenarios("outbound")),
-        f1=None,
-        official="score",
         judge_cases=outbound.call_cases,
         caveat=_NOT_PUBLISHED,
     ),
-    Benchmark(
+    _dialogue(
         "returning",
         lambda r: returning.read_returning(r.data or bundled.scenarios("returning")),
-        f1=None,
-        official="score",
-        judge_cases=None,
         settings=Settings(context_budget=128, dialogue=Dialogue(recall=True)),
         caveat="The user is scripted. Without --data, the meetings are model-written.",
     ),
 )
 
 
+def _simulator_of(settings: Settings, model: str | Path) -> User:
+    """The run's model, unless another is named."""
+    return replace(settings.user, model=settings.user.model or str(model))
+
+
 def judge_of(settings: Settings, model: str | Path) -> JudgeSettings:
     """The simulator, unless a judge is named."""
     if settings.judge.model:
         return settings.judge
-    user = replace(settings.user, model=settings.user.model or str(model))
+    user = _simulator_of(settings, model)
     return replace(settings.judge, **{x.name: getattr(user, x.name) for x in fields(Endpoint)})
 
 
 def make_cast(settings: Settings, model: str | Path, verdicts: Path) -> Cast:
-    """`model` is the simulator unless another is named."""
     require_usable(settings.user, "simulator")
-    user = replace(settings.user, model=settings.user.model or str(model))
+    user = _simulator_of(settings, model)
     judge = Judge(judge_of(settings, model), verdicts)
     return Cast(
         make_speaker(user, settings.dtype),
